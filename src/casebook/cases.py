@@ -74,9 +74,19 @@ class Scope(_Facts):
     """The stacks that upstream ties the fault to."""
 
     archs: list[str] = []  # empty: not tied to an architecture
-    rocm: VersionRange | None = None  # releases known to have it; None: unknown; "": any
+    rocm: VersionRange | list[VersionRange] | None = None  # releases known to have it; None: unknown; "": any
     fixed_rocm: str | None = None
     packages: dict[str, VersionRange] = {}  # for a fault that lives in a framework's build
+
+    def has_release(self, release: Version) -> bool:
+        ranges = [self.rocm] if isinstance(self.rocm, str) else self.rocm or []
+        return any(_within(release, versions) for versions in ranges)
+
+
+class EmulatorNeeds(_Facts):
+    """Declared by a case that the emulator can run."""
+
+    libraries: list[Literal["hipblaslt", "rocblas", "miopen", "rocsolver"]] = Field(min_length=1)
 
 
 class Sign(_Facts):
@@ -106,8 +116,10 @@ class Case(_Facts):
     fixed_in: str = ""
     workaround: str = ""
     silent: bool = False  # it gives wrong results and prints nothing
+    needs_timing: bool = False  # a race, a hang or a slowdown, which no emulator can clear
     scope: Scope = Scope()
     hunt: Sign = Sign()
+    emulator: EmulatorNeeds | None = None
     reports: list[Report] = []
     sources: list[Source] = []
     message_ids: list[str] = []  # entries of the shared error index that lead here
@@ -128,7 +140,7 @@ class Case(_Facts):
         for name, versions in self.scope.packages.items():
             if (version := release_of((packages or {}).get(name))) and _within(version, versions):
                 return "affected"
-        if release and self.scope.rocm is not None and _within(release, self.scope.rocm):
+        if release and self.scope.has_release(release):
             return "affected"
         return "untested"
 
