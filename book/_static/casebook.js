@@ -72,9 +72,15 @@
     depends: ["? Depends on your framework's version", "Affected:", "affected"],
     fixed: ["✓ Fixed", "Fixed in:", "fixed_in"],
     "not affected": ["✓ Not seen on your GPU"],
+    "right when emulated": ["✓ Right on the emulator, but untested on a card"],
     untested: ["– Nobody has tested this pair", "Known to affect:", "affected"],
   };
-  const BASES = { measured: "measured in a run", reported: "reported upstream", inferred: "inferred from upstream's reports" };
+  const BASES = {
+    measured: "measured in a run",
+    reported: "reported upstream",
+    emulated: "emulated, not seen on a card",
+    inferred: "inferred from upstream's reports",
+  };
 
   async function stackPicker(form) {
     await load("picker-data.js");
@@ -88,13 +94,14 @@
       const letters = grid[form.gpu.value]?.[form.rocm.selectedIndex] || "";
       const found = [...letters].map((letter, index) => [cases[index], ...answers[letter.charCodeAt(0) - 97]]);
       const groups = Object.entries(STANDINGS).flatMap(([standing, [heading, label, key]]) => {
-        const items = found.filter((entry) => entry[1] === standing).map(([one, , basis]) => {
+        const items = found.filter((entry) => entry[1] === standing).map(([one, , basis, emulated]) => {
           const item = make("li", {}, make("a", { href: siteLink(`notebooks/${one.name}.html`) }, one.title));
           if (!["untested", "depends"].includes(standing)) item.append(` (${BASES[basis]})`);
+          if (emulated) item.append(make("br"), make("small", { className: "emulated" }, emulated));
           if (key) item.append(make("br"), make("small", {}, ...field(label, one[key]).childNodes));
           return item;
         });
-        return items.length ? [make("h3", {}, `${heading} (${items.length})`), make("ul", { className: standing.replace(" ", "-") }, ...items)] : [];
+        return items.length ? [make("h3", {}, `${heading} (${items.length})`), make("ul", { className: standing.replaceAll(" ", "-") }, ...items)] : [];
       });
       document.getElementById("stack-answer").replaceChildren(...groups);
     };

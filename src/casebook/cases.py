@@ -116,7 +116,7 @@ class Case(_Facts):
     fixed_in: str = ""
     workaround: str = ""
     silent: bool = False  # it gives wrong results and prints nothing
-    needs_timing: bool = False  # a race, a hang or a slowdown, which no emulator can clear
+    beyond_emulators: str = ""  # why a pass on an emulator proves nothing, as with a race, a hang or a slowdown
     scope: Scope = Scope()
     hunt: Sign = Sign()
     emulator: EmulatorNeeds | None = None

@@ -11,12 +11,14 @@ from typing import Any
 from IPython.display import display
 
 from casebook import exhibits, figures
+from casebook.activity import add_up
 from casebook.cases import Case, find_case
-from casebook.checks import Edge, Repeats, Ruling, Signature, find_edge, is_wrong, rule_on
+from casebook.checks import Edge, Repeats, Ruling, Signature, failures_among, find_edge, is_wrong, rule_on
 from casebook.parameters import check_value, declared_parameters
-from casebook.records import Evidence, Finding, StackFacts, Verdict
+from casebook.records import EMULATED, Evidence, Finding, StackFacts, Verdict
 from casebook.relay import SHARED_PRELOAD, BorrowedLink
 from casebook.reproducer import make_reproducer
+from casebook.safeguards import NO_TIMING, doubt_about_fault, doubt_about_pass, doubt_about_work
 from casebook.stack import Inspection, Outcome, Probe, Stack, inspect_stack
 
 
@@ -41,14 +43,24 @@ class Chapter:
     ) -> None:
         self.facts = StackFacts(**found.facts)
         self.device, self.gpus = found.devices[0], found.gpus
+        self.emulated = self.facts.emulator is not None
         self.notebook = case.notebook
+        self._latest: list[Outcome] = []  # the emulated probes on which a notebook's own conclusion would rest
+        self._latest_recorded = False
         self._case, self._python, self._timeout, self._relay = case, python, timeout, relay
 
     def stack(self, *preload: str, environment: dict[str, str] | None = None) -> Stack:
         """The stack under test, with these modules imported once for all its workers."""
         link = BorrowedLink(self._relay) if self._relay and preload == SHARED_PRELOAD and not environment else None
         return Stack(
-            self._python, self.device, preload=preload, environment=environment, timeout=self._timeout, link=link
+            self._python,
+            self.device,
+            preload=preload,
+            environment=environment,
+            timeout=self._timeout,
+            evidence=self.facts.evidence,
+            link=link,
+            on_outcome=self._note,
         )
 
     def workbench(self, *preload: str) -> Stack:
@@ -63,14 +75,21 @@ class Chapter:
         signature: Signature = is_wrong,
         out_of_reach: str = "",
         blames_stack: bool | None = None,
+        control: Outcome | None = None,
         **measurements: Any,
     ) -> None:
-        """Record the verdict that a result earns. `out_of_reach` says why a pass would prove nothing, if so."""
+        """Record the verdict that a result earns. `out_of_reach` says why a pass would prove nothing, if so.
+
+        On an emulator a fault counts only beside a `control` that is right. A search has its own.
+        """
         ruling = rule_on(result, signature) if isinstance(result, Outcome) else result.ruling()
+        outcomes = [result] if isinstance(result, Outcome) else result.outcomes
+        if result.evidence == "emulated":
+            ruling = ruling.doubted(self._doubt(ruling.verdict, result, outcomes, control))
         if ruling.verdict == "clean" and out_of_reach:
             measurements["passed"] = True  # lets `compare` see a later failure at the same sizes
-            ruling = replace(ruling, verdict="inconclusive", reason=f"{ruling.reason}, but {out_of_reach}")
-        self._record(check, result.evidence, ruling, blames_stack, measurements)
+            ruling = ruling.doubted(out_of_reach)
+        self._record(check, result.evidence, ruling, blames_stack, measurements, outcomes)
 
     def search(
         self,
@@ -96,12 +115,25 @@ class Chapter:
         tried = {name: on.probe(probe, **{**fixed, **changes}) for name, changes in workarounds.items()}
         self.table([{"workaround": name, "result": outcome} for name, outcome in tried.items()], caption)
 
-    def conclude(self, check: str, evidence: Evidence, verdict: Verdict, reason: str, **measurements: Any) -> None:
-        """Record a verdict that the notebook worked out itself."""
-        self._record(check, evidence, Ruling(verdict, reason), None, measurements)
+    def conclude(
+        self,
+        check: str,
+        evidence: Evidence,
+        verdict: Verdict,
+        reason: str,
+        *,
+        control: Outcome | None = None,
+        **measurements: Any,
+    ) -> None:
+        """Record a verdict that the notebook worked out itself. On an emulator the latest probes must bear it out."""
+        ruling, outcomes = Ruling(verdict, reason), self._latest
+        if self._own(evidence) == "emulated" and verdict in ("clean", "reproduced"):
+            ruling = ruling.doubted(doubt_about_work(verdict == "clean", outcomes, control, self._case))
+        self._record(check, self._own(evidence), ruling, None, measurements, outcomes)
 
     def say(self, text: str, *, evidence: Evidence | None = None) -> None:
         """Show a sentence that was computed, as one with a number in it must be."""
+        evidence = self._own(evidence)
         _show(exhibits.Sentence(text=text, evidence=evidence), _labelled(text, evidence))
 
     def table(self, rows: Iterable[Mapping[str, Any]], caption: str, *, evidence: Evidence | None = None) -> None:
@@ -109,7 +141,7 @@ class Chapter:
         rows = list(rows)
         columns = list(dict.fromkeys(column for row in rows for column in row))
         cells = [[_cell(row.get(column)) for column in columns] for row in rows]
-        evidence = evidence or _evidence_of(value for row in rows for value in row.values())
+        evidence = self._own(evidence) or _evidence_of(value for row in rows for value in row.values())
         lines = [columns, ["---"] * len(columns), *cells]
         grid = "\n".join(
             "| " + " | ".join(" ".join(c.split()).replace("|", "\\|") for c in line) + " |" for line in lines
@@ -121,7 +153,7 @@ class Chapter:
         self, draw: Callable[..., Any], *inputs: Any, caption: str, alt: str, evidence: Evidence | None = None
     ) -> None:
         """Show `draw(*inputs)`. An outcome is passed as its value; if it has none, its reason is shown instead."""
-        evidence = evidence or _evidence_of(inputs)
+        evidence = self._own(evidence) or _evidence_of(inputs)
         for outcome in inputs:
             if isinstance(outcome, Outcome) and not outcome.finished:
                 self.say(f"No figure here: {outcome.reason}.", evidence=evidence)
@@ -157,9 +189,42 @@ class Chapter:
         display(data, metadata=metadata, raw=True)
         return _Quiet(source)
 
+    def _own(self, evidence: Evidence | None) -> Evidence | None:
+        """A notebook says "device" for what its stack did, and that stack may be emulated."""
+        return self.facts.evidence if evidence == "device" else evidence
+
+    def _note(self, outcome: Outcome) -> None:
+        if outcome.evidence == "emulated":
+            earlier = [] if self._latest_recorded else self._latest
+            self._latest, self._latest_recorded = [*earlier, replace(outcome, value=None)], False
+
+    def _doubt(
+        self, verdict: Verdict, result: Outcome | Edge | Repeats, outcomes: list[Outcome], control: Outcome | None
+    ) -> str:
+        if verdict == "clean":
+            return doubt_about_pass(outcomes, self._case) or (NO_TIMING if isinstance(result, Repeats) else "")
+        if verdict != "reproduced":
+            return ""
+        controls = [control] if control else []
+        if isinstance(result, Outcome):
+            return doubt_about_fault(result, controls)
+        if isinstance(result, Edge) and result.last_good is not None:
+            controls += outcomes
+        return doubt_about_fault(failures_among(outcomes, result.signature)[-1], controls)
+
     def _record(
-        self, check: str, evidence: Any, ruling: Ruling, blames_stack: bool | None, measurements: dict[str, Any]
+        self,
+        check: str,
+        evidence: Any,
+        ruling: Ruling,
+        blames_stack: bool | None,
+        measurements: dict[str, Any],
+        outcomes: list[Outcome],
     ) -> None:
+        if evidence in ("device", "emulated"):
+            if evidence != self.facts.evidence:
+                raise ValueError(f"A run on {self.facts.label} cannot record {evidence} evidence.")
+            self._latest_recorded = True
         # NumPy's numbers become Python's, and those that JSON lacks become text.
         text = json.dumps(ruling.measurements | measurements, default=lambda value: value.tolist())
         finding = Finding(
@@ -171,6 +236,7 @@ class Chapter:
             boundary=ruling.boundary,
             measurements=json.loads(text, parse_constant=str),
             blames_stack=self._case.kind != "mistake" if blames_stack is None else blames_stack,
+            operators=add_up(outcome.activity for outcome in outcomes) if evidence == "emulated" else None,
         )
         _show(
             exhibits.Recorded(finding=finding), _labelled(f"{check}: **{finding.verdict}**. {finding.reason}", evidence)
@@ -190,7 +256,7 @@ def _show(exhibit: exhibits.Exhibit, markdown: str) -> None:
 
 
 def _labelled(text: str, evidence: str | None) -> str:
-    return f"`{evidence}` {text}" if evidence else text
+    return f"`{EMULATED if evidence == 'emulated' else evidence}` {text}" if evidence else text
 
 
 def _sentence(text: str) -> str:
@@ -208,7 +274,9 @@ def _cell(value: Any) -> str:
     value = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(value, Outcome):
         if value.finished:
-            return f"{'✓' if value.ok else '✗'} {value.reason if value.detail or not value.ok else 'right'}"
+            idle = value.evidence == "emulated" and value.activity and not value.activity.ran_a_kernel
+            where = " (on the CPU: no AMD kernel ran)" if idle else ""
+            return f"{'✓' if value.ok else '✗'} {value.reason if value.detail or not value.ok else 'right'}{where}"
         return f"skipped: {value.reason}" if value.status == "skipped" else value.reason
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -26,15 +26,23 @@ class Ruling:
     boundary: Boundary | None = None
     measurements: dict[str, Any] = field(default_factory=dict)
 
+    def doubted(self, doubt: str) -> "Ruling":
+        """Inconclusive, if there is a doubt."""
+        return Ruling("inconclusive", f"{self.reason}, but {doubt}", None, self.measurements) if doubt else self
+
 
 def _undecided(outcome: Outcome) -> Ruling:
     return Ruling("skipped" if outcome.status == "skipped" else "inconclusive", outcome.reason)
 
 
 def _fails(outcome: Outcome, signature: Signature) -> bool | None:
-    if outcome.status not in ("skipped", "lost") and signature(outcome):
+    if outcome.status not in ("skipped", "unsupported", "lost") and signature(outcome):
         return True
     return False if outcome.ok else None
+
+
+def failures_among(outcomes: Sequence[Outcome], signature: Signature) -> list[Outcome]:
+    return [outcome for outcome in outcomes if _fails(outcome, signature)]
 
 
 def rule_on(outcome: Outcome, signature: Signature) -> Ruling:
@@ -68,7 +76,7 @@ class Edge:
 
     def ruling(self) -> Ruling:
         found = self.search
-        failures = [outcome for outcome in self.outcomes if _fails(outcome, self.signature)]
+        failures = failures_among(self.outcomes, self.signature)
         obstacle = next((outcome for outcome in self.outcomes if _fails(outcome, self.signature) is None), None)
         measurements: dict[str, Any] = {"probes": len(self.outcomes)}
         if found.other_edges:
@@ -121,7 +129,8 @@ def find_edge(
         outcomes.append(on.probe(probe, fresh=fresh, **fixed, **{axis: value}))
         return _fails(outcomes[-1], signature)
 
-    return Edge(axis, on.evidence, search(values, test, scan=scan, repeats=repeats), outcomes, signature)
+    found = search(values, test, scan=scan, repeats=repeats)
+    return Edge(axis, on.evidence, found, outcomes, signature)
 
 
 @dataclass(frozen=True)

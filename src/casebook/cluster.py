@@ -28,6 +28,11 @@ def run_on_slurm(stacks: list[NamedStack], plan: Plan) -> tuple[list[Run], list[
     pending: dict[str, tuple[Any, Path, str]] = {}
     try:
         for stack in stacks:
+            try:
+                plan.python_for(stack)  # fetches here, as a compute node may have no network
+            except CasebookError as error:
+                problems.append(f"{stack.name or 'the stack'}: {error}")
+                continue
             earlier = plan.run_to_resume(stack)
             folders.append(folder := earlier.folder if earlier else new_run_folder(plan.results, stack.name or "slurm"))
             for case in plan.missing(stack, earlier):
@@ -65,7 +70,7 @@ def run_on_slurm(stacks: list[NamedStack], plan: Plan) -> tuple[list[Run], list[
 def _submit(stack: NamedStack, name: str, logs: Path, arguments: tuple[Any, ...]) -> Any:
     # Every key is an sbatch option, so the file can say whatever a site needs.
     options: dict[str, Any] = {"time": 30, "cpus-per-task": 4, "mem": "16G"}
-    options |= {} if stack.device == "cpu" else {"gres": "gpu:1"}
+    options |= {} if stack.device == "cpu" or stack.emulate else {"gres": "gpu:1"}
     options |= {key.replace("_", "-"): value for key, value in stack.slurm.items()}
     options = {key: value for key, value in options.items() if value not in ("", False)}
     executor = submitit.SlurmExecutor(logs, max_num_timeout=0)

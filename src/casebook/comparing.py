@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from casebook.records import CaseRecord, Finding, StackFacts
+from casebook.records import INCIDENTAL, CaseRecord, Finding, StackFacts
 from casebook.store import Run
 
 Kind = Literal["regressed", "fixed", "moved", "not_compared", "unchanged"]
-# These change how long a case waits and what it fetches, not what the device is asked.
-_INCIDENTAL = {"timeout", "large_downloads"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Change:
 
 
 def compare_runs(old: Run, new: Run) -> list[Change]:
-    """Only device checks that can blame a stack: a model or an old wheel says nothing of an upgrade."""
+    """Only checks that can blame a stack: a model or an old wheel says nothing of an upgrade."""
     changes = []
     for case in sorted({*old.cases, *new.cases}):
         before, after = _checks(old.cases.get(case)), _checks(new.cases.get(case))
@@ -36,8 +34,21 @@ def compare_runs(old: Run, new: Run) -> list[Change]:
 
 
 def stack_differences(old: StackFacts, new: StackFacts) -> dict[str, list[str | None]]:
-    before, after = (stack.packages | stack.model_dump(exclude={"packages"}) for stack in (old, new))
+    before, after = _flat(old), _flat(new)
     return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
+
+
+def caveat(old: StackFacts, new: StackFacts) -> str | None:
+    """What a reader must know before taking a change for a card's."""
+    if old.emulator and new.emulator:
+        return "Both stacks are emulated: AMD's kernels ran, but on no GPU."
+    if not (old.emulator or new.emulator):
+        return None
+    emulated, real = ("old", "new") if old.emulator else ("new", "old")
+    return (
+        f"The {emulated} stack is emulated and the {real} one is real hardware, "
+        "so a difference may come from the emulator and not from ROCm."
+    )
 
 
 def state_of(record: CaseRecord) -> dict[str, Any] | None:
@@ -74,6 +85,13 @@ def first_change(count: int, state: Callable[[int], Any]) -> tuple[int, int] | N
     return same, changed
 
 
+def _flat(stack: StackFacts) -> dict[str, str | None]:
+    facts = stack.packages | stack.model_dump(exclude={"packages", "emulator"})
+    if emulator := stack.emulator:
+        facts |= {"emulator": emulator.name, "origin": emulator.origin, **emulator.libraries}
+    return facts
+
+
 def _checks(record: CaseRecord | None) -> dict[str, Finding]:
     findings = record.findings if record else []
     return {found.check: found for found in findings if found.tests_stack}
@@ -91,12 +109,14 @@ def _compare(old: Finding, new: Finding, old_case: CaseRecord, new_case: CaseRec
     def change(kind: Kind, detail: str, regression: bool = False) -> Change:
         return Change(kind, new.case, new.check, detail + note, regression)
 
-    shared = (old_case.parameters.keys() & new_case.parameters.keys()) - _INCIDENTAL
+    shared = (old_case.parameters.keys() & new_case.parameters.keys()) - INCIDENTAL
     if differing := sorted(name for name in shared if old_case.parameters[name] != new_case.parameters[name]):
         return change("not_compared", f"{old.verdict}, then {new.verdict}, but with another {', '.join(differing)}")
     before, after = _fails(old), _fails(new)
     if before is None or after is None:
         return change("not_compared", f"{old.verdict}, then {new.verdict}: {(new if after is None else old).reason}")
+    if before and not after and (old.evidence, new.evidence) == ("device", "emulated"):
+        return change("not_compared", "it failed on hardware, and a pass on an emulator cannot show that it is fixed")
     if before != after:
         return change("regressed", new.reason, True) if after else change("fixed", f"it was: {old.reason}")
     if old.boundary and new.boundary and old.boundary != new.boundary:

@@ -22,7 +22,7 @@ from casebook.cases import Case
 from casebook.exhibits import CONTEXT_VARIABLE, METADATA_KEY
 from casebook.parameters import declared_parameters, notebook_digest, read_notebook
 from casebook.project import ROOT
-from casebook.records import CaseRecord, Finding
+from casebook.records import CaseRecord, Finding, StackFacts
 from casebook.stack import Inspection
 from casebook.worker.privacy import scrub
 
@@ -120,9 +120,9 @@ def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, d
     findings = [Finding(**exhibit["finding"]) for exhibit in exhibits if exhibit.get("kind") == "finding"]
     if error:
         error = _anonymous(error)[:2000]
-        reason = f"the notebook stopped: {error}"
+        reason, evidence = f"the notebook stopped: {error}", StackFacts(**job.stack.facts).evidence
         findings.append(
-            Finding(case=job.case.name, check="notebook", evidence="device", verdict="inconclusive", reason=reason)
+            Finding(case=job.case.name, check="notebook", evidence=evidence, verdict="inconclusive", reason=reason)
         )
     record = CaseRecord(
         case=job.case.name,

@@ -9,6 +9,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 Assignments = Annotated[
     list[str] | None, typer.Option("-p", "--parameter", metavar="NAME=VALUE", help="Set a notebook parameter.")
 ]
+Emulate = Annotated[
+    str | None, typer.Option(metavar="GFX", help="Run AMD's kernels for this target, such as gfx1201, with no GPU.")
+]
+Rocm = Annotated[
+    str | None,
+    typer.Option(metavar="VERSION|PATH", help="With --emulate: a release that Debian built, or an installed ROCm."),
+]
 Python = Annotated[str | None, typer.Option(metavar="CMD", help="The command that starts the stack's Python.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds runs.")]
 StacksFile = Annotated[Path | None, typer.Option("--stacks", metavar="FILE", help="A TOML file of named stacks.")]

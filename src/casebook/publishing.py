@@ -98,7 +98,7 @@ def destination(run: Run, results: Path) -> Path:
 
 
 def outdated_by(run: Run, results: Path) -> list[Run]:
-    """Earlier copies of this run, and older controls on its device, if it has every case that they have."""
+    """Earlier copies of this run, and older runs that anyone can repeat, if it has every case that they have."""
     published = destination(run, results)
     return [
         old
@@ -106,13 +106,16 @@ def outdated_by(run: Run, results: Path) -> list[Run]:
         if old.cases.keys() <= run.cases.keys()
         and old.folder != published
         and old.folder.resolve() != run.folder.resolve()
-        and (old.header == run.header or (run.stack.is_control and _is_older_twin(old, run)))
+        and (old.header == run.header or (old.header.started < run.header.started and _repeats(old, run)))
     ]
 
 
-def _is_older_twin(old: Run, new: Run) -> bool:
-    same_device = (old.stack.vendor, old.stack.device) == (new.stack.vendor, new.stack.device)
-    return same_device and old.header.started < new.header.started
+def _repeats(old: Run, new: Run) -> bool:
+    """A control on the same device, or the same emulated stack with no verdict lost. Never a run on an AMD card."""
+    if new.stack.emulator:
+        kept = all(record.verdict == new.cases[case].verdict for case, record in old.cases.items())
+        return kept and (old.stack.emulator, old.stack.rocm) == (new.stack.emulator, new.stack.rocm)
+    return new.stack.is_control and (old.stack.vendor, old.stack.device) == (new.stack.vendor, new.stack.device)
 
 
 def publish(run: Run, results: Path) -> Path:

@@ -2,14 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, Field, JsonValue, model_validator
+from pydantic import AwareDatetime, BaseModel, Field, JsonValue, model_serializer, model_validator
 
 from casebook.cases import NAME_PATTERN
 
-FORMAT = 1
+# Only an emulated run has format 2, so that a release which would take it for a card's refuses it.
+FORMAT = 2
+EMULATED = "AMD's kernels, emulated"
 LOST_LINK = "the link to the stack was lost"
+# These parameters change how long a case waits and what it fetches, not what the device is asked.
+INCIDENTAL = {"timeout", "large_downloads"}
 
-Evidence = Literal["device", "artifact", "model", "reported"]
+Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Label = Annotated[str, Field(max_length=200)]
@@ -23,6 +27,24 @@ class Boundary(BaseModel):
     first_bad: int | float | Label
 
 
+class Operators(BaseModel):
+    """Where the operators of an emulated check ran."""
+
+    on_amd: dict[Label, dict[Label, int]] = Field(description="Calls, by ATen operator and then by AMD's library.")
+    on_cpu: dict[Label, int] = Field(description="Calls that the CPU ran in the device's place. They clear nothing.")
+
+    @property
+    def sentences(self) -> list[str]:
+        on_amd = [f"{operator} ({', '.join(sorted(self.on_amd[operator]))})" for operator in sorted(self.on_amd)]
+        on_cpu = f"On the CPU, which clears nothing: {', '.join(sorted(self.on_cpu))}."
+        return [f"On AMD's kernels: {', '.join(on_amd) or 'nothing'}.", *([on_cpu] if self.on_cpu else [])]
+
+
+def _without_null(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    """Leaves out an empty key of format 2. Folders and pages are named for digests of format 1, which must not move."""
+    return {name: value for name, value in fields.items() if name != key or value is not None}
+
+
 class Finding(BaseModel):
     """One check's verdict."""
 
@@ -34,6 +56,11 @@ class Finding(BaseModel):
     boundary: Boundary | None = None
     measurements: dict[str, JsonValue] = {}
     blames_stack: bool = Field(default=True, description="False where reproducing shows a caller's mistake.")
+    operators: Operators | None = None
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: Any) -> Any:
+        return _without_null(dump(self), "operators")
 
     @model_validator(mode="after")
     def _has_reason(self) -> Self:
@@ -44,15 +71,24 @@ class Finding(BaseModel):
     @property
     def tests_stack(self) -> bool:
         """A model, an old wheel or a caller's mistake says nothing of this stack."""
-        return self.evidence == "device" and self.blames_stack
+        return self.evidence in ("device", "emulated") and self.blames_stack
 
     @property
     def shows_fault(self) -> bool:
         return self.tests_stack and self.verdict == "reproduced"
 
 
+class EmulatorFacts(BaseModel):
+    """What stood in for the GPU, and whose build of AMD's libraries ran on it."""
+
+    name: Label = Field(description="casebook, or rocjitsu for AMD's own.")
+    target: Label | None
+    origin: Literal["Debian", "installed"]
+    libraries: dict[Label, Label] = Field(default={}, description="Each library's build.")
+
+
 class StackFacts(BaseModel):
-    """What was under test."""
+    """What was under test: an AMD GPU, an emulated one, or a control."""
 
     vendor: Literal["amd", "nvidia", "cpu"]
     device: Label
@@ -61,6 +97,36 @@ class StackFacts(BaseModel):
     packages: dict[Label, Label] = {}
     python: Label | None = None
     system: Label | None = None
+    emulator: EmulatorFacts | None = None
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: Any) -> Any:
+        return _without_null(dump(self), "emulator")
+
+    @model_validator(mode="after")
+    def _emulates_amd(self) -> Self:
+        if self.emulator and self.vendor != "amd":
+            raise ValueError("only an AMD GPU can be emulated")
+        return self
+
+    @property
+    def is_amd_hardware(self) -> bool:
+        return self.vendor == "amd" and not self.emulator
+
+    @property
+    def evidence(self) -> Evidence:
+        """What a workload on this stack gives."""
+        return "emulated" if self.emulator else "device"
+
+    @property
+    def format(self) -> Literal[1, 2]:
+        return 2 if self.emulator else 1
+
+    @property
+    def build(self) -> str:
+        """Whose ROCm an emulator ran."""
+        whose = "Debian's build of" if self.emulator and self.emulator.origin == "Debian" else "an installed"
+        return f"{whose} ROCm {self.rocm or 'of unknown release'}"
 
     @property
     def is_control(self) -> bool:
@@ -70,17 +136,26 @@ class StackFacts(BaseModel):
     def label(self) -> str:
         if self.is_control:
             return f"CPU ({self.device})" if self.vendor == "cpu" else self.device
+        if self.emulator:
+            by = "" if self.emulator.name == "casebook" else f" by {self.emulator.name}"
+            return f"{EMULATED}{by} ({self.arch or 'unknown target'}, {self.build})"
         return f"{self.device} ({self.arch or 'unknown target'}), ROCm {self.rocm or 'unknown'}"
 
 
 class Header(BaseModel):
     """The file run.json."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     started: AwareDatetime
     stack: StackFacts
     name: Name | None = Field(default=None, description="The stack's name, if it came from a stacks file.")
     casebook: Label = Field(default="", description="The version that wrote the run.")
+
+    @model_validator(mode="after")
+    def _format_fits_stack(self) -> Self:
+        if self.format != self.stack.format:
+            raise ValueError(f"it has format {self.format}, but a run has format 2 if and only if it is emulated")
+        return self
 
 
 class CaseRecord(BaseModel):
@@ -106,7 +181,7 @@ class CaseRecord(BaseModel):
 
     @property
     def verdict(self) -> Verdict | None:
-        """What the device checks come to."""
+        """What the checks of the stack come to."""
         verdicts = {found.verdict for found in self.findings if found.tests_stack}
         order: list[Verdict] = ["reproduced", "inconclusive", "clean", "skipped"]
         return next((verdict for verdict in order if verdict in verdicts), None)
@@ -117,6 +192,6 @@ def json_schema() -> dict[str, Any]:
 
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": f"A file of a ROCm Casebook run, format {FORMAT}",
+        "title": f"A file of a ROCm Casebook run, up to format {FORMAT}",
         **TypeAdapter(Header | CaseRecord).json_schema(),
     }

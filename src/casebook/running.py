@@ -28,9 +28,20 @@ class Plan:
     parameters: dict[str, dict[str, Any]]  # by case
     results: Path
     resume: bool = False
+    named: bool = True  # whether the user chose these cases
 
     def cases_for(self, stack: NamedStack) -> list[Case]:
-        return [case for case in self.cases if not stack.cases or case.name in stack.cases]
+        left_out = self.left_out(stack)
+        return [case for case in self.cases if case.name in (stack.cases or [case.name]) and case.name not in left_out]
+
+    def left_out(self, stack: NamedStack) -> list[str]:
+        """Unless it is told to, the emulator runs only the cases that are declared for it."""
+        chosen = self.named or stack.cases or stack.emulate is None
+        return [] if chosen else [case.name for case in self.cases if not case.emulator]
+
+    def python_for(self, stack: NamedStack) -> str | None:
+        needs = [case.emulator for case in self.cases_for(stack) if case.emulator]
+        return stack.prepared_python(library for need in needs for library in need.libraries)
 
     def run_to_resume(self, stack: NamedStack, facts: StackFacts | None = None) -> Run | None:
         runs = load_runs([self.results])[0] if self.resume else []
@@ -50,8 +61,9 @@ class Plan:
 
 def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
     """A cluster's job is given the `folder` that it shares with the stack's other jobs."""
-    with Relay(stack.python) as relay:
-        found = inspect_stack(stack.python, stack.device, relay.link)
+    python = plan.python_for(stack)
+    with Relay(python) as relay:
+        found = inspect_stack(python, stack.device, relay.link)
         facts = StackFacts(**found.facts)
         progress(f"Stack{f' {stack.name}' if stack.name else ''}: {facts.label}" + (", a control" * facts.is_control))
         earlier = plan.run_to_resume(stack, facts)
@@ -60,7 +72,7 @@ def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
         cases = plan.missing(stack, earlier)
         if earlier:
             progress(f"Resuming {folder}: {len(cases)} of {len(plan.cases_for(stack))} cases are left.")
-        _run_jobs([Job(case, plan.parameters[case.name], stack.python, found) for case in cases], relay, folder)
+        _run_jobs([Job(case, plan.parameters[case.name], python, found) for case in cases], relay, folder)
     return load_run(folder)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from casebook.activity import Activity
 from casebook.link import Link, LinkError
 from casebook.probe_source import source_of
 from casebook.problems import CasebookError
@@ -14,8 +15,10 @@ from casebook.records import LOST_LINK
 from casebook.relay import BorrowedLink
 from casebook.worker.describe import describe
 
-Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "lost"]
+Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "unsupported", "lost"]
 Probe = Callable[..., Any]
+
+EMULATOR_PATIENCE = 10  # every time-out is this many times longer on an emulator
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Outcome:
     seconds: float = 0.0
     evidence: str = "device"
     again: Callable[[], "Outcome"] | None = field(default=None, repr=False, compare=False)  # in a fresh process
+    activity: Activity | None = None  # on the book's emulator only
 
     @property
     def ok(self) -> bool:
@@ -41,7 +45,7 @@ class Outcome:
     @property
     def reason(self) -> str:
         first_line = self.detail.strip().split("\n")[0][:400]
-        if self.finished or self.status in ("skipped", "lost"):
+        if self.finished or self.status in ("skipped", "unsupported", "lost"):
             return first_line or self.status
         # What a runtime prints before it aborts comes ahead of Python's own dump.
         last_words = re.split(r"Fatal Python error|Windows fatal exception", self.stderr)[0].strip().split("\n")[-1]
@@ -70,10 +74,13 @@ class Stack:
         evidence: str = "device",
         fork: bool = True,
         link: Link | BorrowedLink | None = None,
+        on_outcome: Callable[[Outcome], None] = lambda _: None,
     ) -> None:
         self.device, self.timeout, self.evidence = device, timeout, evidence
         self._link = link or Link(python, list(preload), environment or {}, fork)
         self._faults: list[dict[str, Any]] = []
+        self._patience = EMULATOR_PATIENCE if evidence == "emulated" else 1
+        self._on_outcome = on_outcome
 
     def probe(
         self,
@@ -98,7 +105,12 @@ class Stack:
             reply = self._link.request(self._request(function, arguments, fresh, timeout), on_report)
         except LinkError as error:
             reply = {"status": "lost", "detail": f"{LOST_LINK} ({error.cause})"}
-        return Outcome(**reply, seconds=time.perf_counter() - started, evidence=self.evidence, again=again)
+        outcome = _outcome_of(reply)
+        if outcome.activity and self.evidence == "device":  # whoever made this stack did not know
+            self.evidence, self._patience = "emulated", EMULATOR_PATIENCE
+        outcome = replace(outcome, seconds=time.perf_counter() - started, evidence=self.evidence, again=again)
+        self._on_outcome(outcome)
+        return outcome
 
     def planted(self, fault: Probe, /, **arguments: Any) -> "Stack":
         """This stack with `fault(**arguments)` run at the start of each worker. Its outcomes are `model` evidence."""
@@ -121,7 +133,13 @@ class Stack:
 
     def _request(self, probe: Probe, arguments: dict[str, Any], fresh: bool, timeout: float | None) -> dict[str, Any]:
         call = self._call(probe, arguments)
-        return {"probe": call, "faults": self._faults, "fresh": fresh, "timeout": timeout or self.timeout}
+        seconds = (timeout or self.timeout) * self._patience
+        return {"probe": call, "faults": self._faults, "fresh": fresh, "timeout": seconds}
+
+
+def _outcome_of(reply: dict[str, Any]) -> Outcome:
+    activity = Activity.from_reply(reply.pop("activity")) if "activity" in reply else None
+    return Outcome(**reply, activity=activity)
 
 
 @dataclass(frozen=True)
@@ -139,13 +157,15 @@ def inspect_stack(python: str | None, device: str = "auto", link: Link | None = 
     wanted = device if device in ("auto", "cpu") else "cuda" + (named[1] or "")
     stack = Stack(python, preload=(), link=link)
     try:
-        outcome = Outcome(**stack._link.request(stack._request(describe, {"wanted": wanted}, True, 180)))
+        outcome = _outcome_of(stack._link.request(stack._request(describe, {"wanted": wanted}, True, 180)))
     finally:
         if not link:
             stack.close()
     if not outcome.ok:
         tool = "casebook targets PATH --need GFX" if outcome.says("NoBinaryForGpu") else "casebook doctor"
         raise CasebookError(f"The stack cannot start its framework: {outcome.reason}. Run `{tool}`.")
+    if outcome.activity and device == "cpu":
+        raise CasebookError("That Python runs on the emulator, so it is no CPU control. Leave out --device cpu.")
     if outcome.get("unseen_amd_gpu"):
         raise CasebookError(
             "The stack sees no GPU, though it has an AMD one or a ROCm torch. Run `casebook doctor` for the cause, "

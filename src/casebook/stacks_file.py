@@ -1,7 +1,9 @@
 """A file of named stacks, oldest release first."""
 
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -16,8 +18,32 @@ class NamedStack(BaseModel):
     name: str | None = Field(pattern=NAME_PATTERN)  # None for the stack of a plain `casebook run`
     python: str | None = None
     device: str = "auto"
+    emulate: str | None = None  # a target
+    rocm: str | None = None  # what the emulator runs: a release or a path
     cases: list[str] = []  # empty: all that were asked for
     slurm: dict[str, str | int | bool] = {}
+
+    def checked(self) -> Self:
+        """Raises CasebookError if its keys, or the flags that they came from, contradict each other."""
+        where, flag = (f"Stack {self.name}: ", "") if self.name else ("", "--")
+        if self.emulate is None:
+            if self.rocm is not None:
+                raise CasebookError(f"{where}{flag}rocm picks what the emulator runs, so it needs {flag}emulate GFX.")
+        elif self.python is not None:
+            raise CasebookError(f"{where}{flag}emulate and {flag}python both name the stack. Give one of them.")
+        elif self.device == "cpu":
+            raise CasebookError(f"{where}{flag}emulate runs AMD's kernels, and {flag}device cpu a control. Give one.")
+        return self
+
+    def prepared_python(self, libraries: Iterable[str]) -> str | None:
+        """The command that starts its Python. An emulated stack first fetches these libraries."""
+        if self.emulate is None:
+            return self.python
+        from casebook.emulator import starting
+
+        command = starting.python_command(self.emulate, self.rocm)
+        starting.prepare(self.emulate, self.rocm, sorted(set(libraries)))
+        return command
 
 
 def read_stacks(path: Path, only: list[str] | None = None) -> list[NamedStack]:
@@ -39,9 +65,9 @@ def read_stacks(path: Path, only: list[str] | None = None) -> list[NamedStack]:
         try:
             stack = NamedStack.model_validate({**fields, "name": name} if isinstance(fields, dict) else fields)
         except ValidationError as error:
-            hint = "A name has only a-z, 0-9 and hyphens; the keys are python, device, cases and slurm."
+            hint = "A name has only a-z, 0-9 and hyphens; the keys are python, device, emulate, rocm, cases and slurm."
             raise CasebookError(f"{path}, stack {name}: {first_complaint(error)}. {hint}") from None
-        stacks.append(stack.model_copy(update={"slurm": shared | stack.slurm}))
+        stacks.append(stack.model_copy(update={"slurm": shared | stack.slurm}).checked())
     for name in only or []:
         if name not in tables:
             raise CasebookError(f'{path} has no stack "{name}". {did_you_mean(name, list(tables))}')

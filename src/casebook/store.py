@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from casebook.activity import add_up
 from casebook.cases import first_complaint, read_text
 from casebook.problems import CasebookError
-from casebook.records import FORMAT, CaseRecord, Finding, Header, StackFacts
+from casebook.records import FORMAT, CaseRecord, Finding, Header, Operators, StackFacts
 
 LOCAL_RUNS = Path("runs")
 MAX_RUN_BYTES = 6_000_000
@@ -39,13 +40,30 @@ class Run:
     def findings(self) -> list[Finding]:
         return [finding for record in self.cases.values() for finding in record.findings]
 
+    @property
+    def undecided(self) -> list[str]:
+        """The cases that neither showed a fault nor passed. An emulator is silent on a case that did not test it."""
+        open_verdicts = ["inconclusive", "skipped", *([None] if self.stack.emulator else [])]
+        return [name for name, record in self.cases.items() if record.verdict in open_verdicts]
+
+    @property
+    def decided_nothing(self) -> bool:
+        return len(self.undecided) == len(self.cases)
+
+    @property
+    def operators(self) -> Operators | None:
+        return add_up(finding.operators for finding in self.findings)
+
     def notebook_path(self, case: str) -> Path:
         return self.folder / "cases" / f"{case}.ipynb"
 
     def as_json(self) -> dict[str, Any]:
         findings = [finding.model_dump(mode="json") for finding in self.findings]
         errors = {name: record.error for name, record in self.cases.items() if record.error}
-        return {**self.header.model_dump(mode="json"), "run": str(self.folder), "findings": findings, "errors": errors}
+        document = {**self.header.model_dump(mode="json"), "run": str(self.folder), "findings": findings}
+        if self.stack.emulator:
+            document |= {"operators": self.operators and self.operators.model_dump(), "undecided": self.undecided}
+        return document | {"errors": errors}
 
 
 def slug(text: str) -> str:
@@ -55,7 +73,7 @@ def slug(text: str) -> str:
 def stack_slug(stack: StackFacts) -> str:
     if stack.is_control:
         return "cpu" if stack.vendor == "cpu" else slug(stack.device)
-    return slug(f"{stack.arch or 'amd'}-rocm-{stack.rocm or 'unknown'}")
+    return slug(f"{'emulated-' if stack.emulator else ''}{stack.arch or 'amd'}-rocm-{stack.rocm or 'unknown'}")
 
 
 def new_run_folder(results: Path, label: str) -> Path:
@@ -69,7 +87,8 @@ def new_run_folder(results: Path, label: str) -> Path:
 def open_run(folder: Path, stack: StackFacts, name: str | None) -> None:
     """Start the run, or join it: the jobs of a cluster each arrive by themselves."""
     if not folder.exists():
-        header = Header(format=1, started=datetime.now(UTC), stack=stack, name=name, casebook=version("rocm-casebook"))
+        started, release = datetime.now(UTC), version("rocm-casebook")
+        header = Header(format=stack.format, started=started, stack=stack, name=name, casebook=release)
         with whole_folder(folder) as draft:
             write_whole(draft / "run.json", header.model_dump_json(indent=1))
     if (known := load_run(folder).stack) != stack:
@@ -139,6 +158,9 @@ def load_run(folder: Path) -> Run:
         cases[path.stem] = record = _validate(CaseRecord, read_json(path), path)
         if record.case != path.stem:
             raise CasebookError(f"{path} is damaged: it holds the case {record.case}.")
+        if foreign := {found.evidence for found in record.findings} & {"device", "emulated"} - {header.stack.evidence}:
+            kind = "emulated" if header.stack.emulator else "not emulated"
+            raise CasebookError(f"{path} is damaged: its stack is {kind}, but it holds {foreign.pop()} evidence.")
     return Run(folder, header, cases)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import nbformat
@@ -9,12 +10,16 @@ import nbformat
 from casebook.book.evidence import Evidence, Result
 from casebook.book.render import Renderer, markdown_text
 from casebook.cases import Case
+from casebook.emulator.builds import DEFAULT_RELEASE
 from casebook.exhibits import Reproducer
 from casebook.outputs import Output, StoredCell, read_cells
-from casebook.parameters import code_digest
+from casebook.parameters import code_digest, declared_parameters
 from casebook.problems import CasebookError
+from casebook.records import INCIDENTAL, CaseRecord
 from casebook.reproducer import is_own_code
 from casebook.store import LOCAL_RUNS
+
+_USUAL_TARGET = "gfx1201"  # the one that scripts/run emulates
 
 
 def chapter_page(case: Case, evidence: Evidence, render: Renderer, complaints: list[str]) -> str:
@@ -43,25 +48,45 @@ def chapter_page(case: Case, evidence: Evidence, render: Renderer, complaints: l
             if matching := outputs[code_digest(cell.source)]:
                 parts.append(render.block("chapter.outputs", matching.pop(0), shown and shown.run.stack, scripts))
     controls = [row for row in evidence.controls if case.name in row.cells]
-    parts += ["## Results on every stack", render.block("tables.history", case, *evidence.history(case.name), controls)]
+    emulated = [row for row in evidence.emulated if case.name in row.cells]
+    history = render.block("tables.history", case, *evidence.history(case.name), emulated, controls)
+    parts += ["## Results on every stack", history]
     if case.sources or case.reports:
         parts += ["## Sources", render.block("chapter.sources", case)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _merit(case: Case, result: Result) -> tuple[Any, ...]:
+    record, run, stack = result.record, result.run, result.run.stack
+    at_fault = record.verdict == "reproduced"
+    on_card = stack.is_amd_hardware and record.verdict != "skipped"
+    emulated = bool(stack.emulator) and record.verdict in ("reproduced", "clean")
+    is_local = run.folder.parent == LOCAL_RUNS.resolve()
+    return (
+        not result.stale,
+        not record.error,
+        is_local and _has_own_parameters(case, record),  # whoever set them builds the book to see what they did
+        on_card and at_fault,
+        emulated and at_fault,
+        is_local,
+        on_card,
+        at_fault,
+        emulated,
+        emulated and stack.rocm == DEFAULT_RELEASE,
+        emulated and stack.arch == _USUAL_TARGET,
+        sum(finding.verdict in ("reproduced", "clean") for finding in record.findings),
+        run.header.started,
+    )
+
+
+def _has_own_parameters(case: Case, record: CaseRecord) -> bool:
+    defaults = declared_parameters(case)
+    return any(value != defaults.get(name) for name, value in record.parameters.items() if name not in INCIDENTAL)
+
+
 def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Result | None, list[StoredCell]]:
-    local = LOCAL_RUNS.resolve()
-
-    def merit(result: Result) -> tuple[Any, ...]:
-        record, run = result.record, result.run
-        decided = sum(finding.verdict in ("reproduced", "clean") for finding in record.findings)
-        is_local = run.folder.parent == local
-        on_amd = not run.stack.is_control and record.verdict != "skipped"
-        at_fault = any(finding.shows_fault for finding in record.findings)
-        return not result.stale, not record.error, is_local, on_amd, at_fault, decided, run.header.started
-
     candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
-    for result in sorted(candidates, key=merit, reverse=True):
+    for result in sorted(candidates, key=partial(_merit, case), reverse=True):
         try:
             return result, read_cells(result.run.notebook_path(case.name))
         except CasebookError as error:

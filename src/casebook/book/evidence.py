@@ -9,6 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from casebook.activity import add_up
 from casebook.cases import Case, release_of
 from casebook.parameters import notebook_digest, read_notebook
 from casebook.records import CaseRecord, StackFacts
@@ -58,6 +59,13 @@ class Row:
     label: str = ""
 
 
+@dataclass(frozen=True)
+class EmulatedRow(Row):
+    """One target with one build of the libraries."""
+
+    ran: dict[str, list[str]] = field(default_factory=dict)  # by case: the operators that AMD's kernels ran
+
+
 def release_name(rocm: str | None) -> str:
     """6.4 and 6.4.0 are one release. A nightly keeps its own name, as it may differ from the release that follows."""
     version = release_of(rocm)
@@ -94,10 +102,30 @@ class Evidence:
         """The book's cases, then any that only a run knows."""
         return [*self.cases, *sorted({result.record.case for result in self.results} - set(self.cases))]
 
+    def columns_of(self, rows: list[Row]) -> list[str]:
+        return [name for name in self.columns if any(name in row.cells for row in rows)]
+
     @cached_property
     def measured(self) -> list[Row]:
-        results = [result for stack in self.stacks if not stack.facts.is_control for result in stack.results.values()]
+        results = [result for stack in self.stacks if stack.facts.is_amd_hardware for result in stack.results.values()]
         return _rows((r.run.stack.arch or "", r.run.stack.rocm or "", r.record.case, _cell(r)) for r in results)
+
+    @cached_property
+    def emulated(self) -> list[EmulatedRow]:
+        """Never merged with a card's row, nor one emulator's or one build's with another's."""
+        rows: dict[str, EmulatedRow] = {}
+        for stack in self.stacks:
+            facts = stack.facts
+            for case, result in stack.results.items() if facts.emulator else []:
+                if cell := _cell(result):
+                    blank = EmulatedRow(facts.arch or "", release_name(facts.rocm), {}, facts.label)
+                    row = rows.setdefault(facts.label, blank)
+                    row.cells[case] = min(row.cells.get(case, cell), cell, key=_precedence)
+                    if row.cells[case] is cell:
+                        operators = add_up(found.operators for found in result.record.findings)
+                        row.ran[case] = sorted(operators.on_amd) if operators else []
+        by_target = sorted(rows.values(), key=lambda row: row.arch)
+        return sorted(by_target, key=lambda row: release_order(row.rocm), reverse=True)
 
     @cached_property
     def reported(self) -> list[Row]:
@@ -136,13 +164,15 @@ def _cell(result: Result) -> Cell | None:
     return Cell(verdict, result.link, stale=result.stale, edge=edge, partial=partial)
 
 
+def _precedence(cell: Cell) -> tuple[int, bool, bool]:
+    return PRECEDENCE.index(cell.verdict), cell.stale, cell.partial
+
+
 def _rows(entries: Iterable[tuple[str, str, str, Cell | None]]) -> list[Row]:
     grouped: dict[tuple[str, str], dict[str, Cell]] = defaultdict(dict)
     for arch, rocm, case, cell in entries:
         if cell:
             cells = grouped[arch, release_name(rocm)]
-            cells[case] = min(
-                cells.get(case, cell), cell, key=lambda c: (PRECEDENCE.index(c.verdict), c.stale, c.partial)
-            )
+            cells[case] = min(cells.get(case, cell), cell, key=_precedence)
     order = sorted(sorted(grouped), key=lambda key: release_order(key[1]), reverse=True)
     return [Row(arch, rocm, grouped[arch, rocm]) for arch, rocm in order]

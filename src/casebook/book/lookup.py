@@ -1,6 +1,7 @@
 """The data behind the two things that a reader can ask of the site: "what is this error?" and "what affects me?"."""
 
 import json
+from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
@@ -33,28 +34,41 @@ def errors_script(cases: list[Case]) -> str:
 def picker_script(evidence: Evidence) -> str:
     products = product_table()
     faults = [case for case in evidence.cases.values() if case.kind == "fault"]
-    # Evidence from a run outranks a report, which outranks what follows from the case's scope.
+    # A run on a card outranks a report; then come the emulator, and what follows from the case's scope.
     known = {
         (row.arch, row.rocm, name): (cell.verdict, "reported" if cell.reported else "measured")
         for row in [*evidence.reported, *evidence.measured]
         for name, cell in row.cells.items()
         if cell.verdict in ("reproduced", "clean") and not cell.partial
     }
+    emulated: dict[tuple[str, str, str], list[tuple[str, str]]] = defaultdict(list)
+    for row in evidence.emulated:
+        for name, cell in row.cells.items():
+            if cell.verdict in ("reproduced", "clean") and not cell.partial:
+                ran = f" in {', '.join(row.ran[name])}" if row.ran[name] else ""
+                emulated[row.arch, row.rocm, name].append((cell.verdict, f"{row.label}: {cell.verdict}{ran}."))
     gpus = {arch: [*target.supported, *target.others] for arch, target in products.targets.items()}
-    gpus |= {arch: [] for arch, _, _ in sorted(known) if arch and arch not in gpus}
-    named = {*_COMMON_RELEASES, *(rocm for _, rocm, _ in known), *(case.scope.fixed_rocm for case in faults)}
+    gpus |= {arch: [] for arch, _, _ in sorted([*known, *emulated]) if arch and arch not in gpus}
+    tested = [rocm for _, rocm, _ in [*known, *emulated]]
+    named = {*_COMMON_RELEASES, *tested, *(case.scope.fixed_rocm for case in faults)}
     releases = sorted(filter(release_of, set(map(release_name, named))), key=release_order, reverse=True)
 
-    answers: dict[tuple[str, str], int] = {}
+    answers: dict[tuple[str, str, str], int] = {}
 
     def answer(case: Case, arch: str, rocm: str) -> str:
         standing: str = case.standing(arch, rocm)
         verdict, basis = known.get((arch, rocm, case.name), ("", "inferred"))
+        on_emulator = emulated.get((arch, rocm, case.name), [])
         if verdict:
             standing = "affected" if verdict == "reproduced" else "fixed" if standing == "fixed" else "not affected"
+        elif any(found == "reproduced" for found, _ in on_emulator):
+            standing, basis = "affected", "emulated"
+        elif on_emulator and standing == "untested":  # a pass there never overrules what follows from upstream
+            standing, basis = "right when emulated", "emulated"
         elif standing == "untested" and case.scope.packages and arch in (case.scope.archs or [arch]):
             standing = "depends"
-        return chr(ord("a") + answers.setdefault((standing, basis), len(answers)))
+        note = " ".join(text for _, text in on_emulator)
+        return chr(ord("a") + answers.setdefault((standing, basis, note), len(answers)))
 
     # One letter for each case keeps thousands of pairs small.
     grid = {arch: ["".join(answer(case, arch, rocm) for case in faults) for rocm in releases] for arch in gpus}

@@ -17,7 +17,7 @@ def command(
     from dataclasses import asdict, replace
 
     from casebook.cases import find_case
-    from casebook.comparing import compare_runs, first_change, state_of
+    from casebook.comparing import caveat, compare_runs, first_change, state_of
     from casebook.parameters import assign_parameters
     from casebook.problems import CasebookError
     from casebook.running import Plan, run_stack
@@ -45,12 +45,12 @@ def command(
     changes = [change for change in compare_runs(runs[same], runs[changed]) if change.kind != "unchanged"]
     changes = changes if same != changed else []
     undecided = [str(stack.name) for stack in stacks[same + 1 : changed]]
+    warning = caveat(runs[min(runs) if same == changed else same].stack, runs[changed].stack)
     if as_json:
         ends = {"last_same": stacks[same].name, "first_changed": stacks[changed].name if same != changed else None}
         tried = [str(run.folder) for run in runs.values()]
-        print_json(
-            {"case": case.name, **ends, "undecided": undecided, "changes": [*map(asdict, changes)], "runs": tried}
-        )
+        told = {"undecided": undecided, "changes": [*map(asdict, changes)], "runs": tried, "caveat": warning}
+        print_json({"case": case.name, **ends, **told})
     elif same == changed:
         print(f"{case.name} is the same at both ends, up to {stacks[same].name}. The stacks between were not run.")
     else:
@@ -59,4 +59,6 @@ def command(
             print(f"It may have changed on one of these, which gave no verdict: {', '.join(undecided)}.")
         for change in changes:
             print(plain(f"  {change.kind.replace('_', ' ')}: {change.check}: {change.detail}"))
+    if warning and not as_json:
+        print(warning)
     raise typer.Exit(int(any(change.regression for change in changes)))

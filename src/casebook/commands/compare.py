@@ -15,7 +15,7 @@ def command(
     from dataclasses import asdict
     from typing import get_args
 
-    from casebook.comparing import Kind, compare_runs, stack_differences
+    from casebook.comparing import Kind, caveat, compare_runs, stack_differences
     from casebook.problems import CasebookError
     from casebook.publishing import opened_run
     from casebook.terminal import plain, print_json, print_table
@@ -24,11 +24,14 @@ def command(
         changes, differences = compare_runs(before, after), stack_differences(before.stack, after.stack)
     groups = {kind: [change for change in changes if change.kind == kind] for kind in get_args(Kind)}
     regression = any(change.regression for change in changes)
+    warning = caveat(before.stack, after.stack)
     if as_json:
         listed = {kind: [asdict(change) for change in group] for kind, group in groups.items()}
-        print_json({**listed, "regression": regression, "stack_differences": differences})
+        print_json({**listed, "regression": regression, "stack_differences": differences, "caveat": warning})
     else:
         print(plain(f"Old: {before.stack.label}\nNew: {after.stack.label}"))
+        if warning:
+            print(warning)
         if differences:
             rows = [[name, *(value or "none" for value in values)] for name, values in differences.items()]
             print_table(["the stacks differ in", "old", "new"], rows)

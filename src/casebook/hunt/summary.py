@@ -7,7 +7,7 @@ from typing import Any
 
 from casebook.hunt.faults import Fault, spell_sizes
 from casebook.hunt.watching import Watched
-from casebook.records import FORMAT, StackFacts
+from casebook.records import StackFacts
 
 _MOST_LINES = 12
 
@@ -40,7 +40,7 @@ class Hunt:
     def as_json(self) -> dict[str, Any]:
         watched = self.watched
         return {
-            "format": FORMAT,
+            "format": self.stack.format,
             "stack": self.stack.model_dump(),
             "faults": [_fault_as_json(fault) for fault in watched.faults],
             **watched.tally,

@@ -12,6 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from casebook.worker.emulators import own_emulator, under_rocjitsu
+
 _PACKAGES = re.compile(r"torch|numpy|keras|tensorflow(-cpu|-rocm|-gpu)?|onnxruntime(-\w+)?|rocm|rocm-sdk-core")
 
 
@@ -22,7 +24,7 @@ def describe(wanted: str) -> dict[str, Any]:
         import torch
 
         packages["torch"] = str(torch.__version__)
-        gpus = _torch_gpus() if wanted != "cpu" else []
+        gpus = [_emulated_gpu()] if own_emulator() else _torch_gpus() if wanted != "cpu" else []
     elif importlib.util.find_spec("tensorflow") and wanted != "cpu":
         gpus = _tensorflow_gpus("tensorflow-rocm" in packages)
     unseen = not gpus and wanted != "cpu" and (has_amd_gpu() or "+rocm" in packages.get("torch", ""))
@@ -38,12 +40,15 @@ def describe(wanted: str) -> dict[str, Any]:
     else:
         return found
     stack = {
-        **chosen,
         "rocm": _rocm_version(packages) if chosen["vendor"] == "amd" else None,
+        **chosen,
         "packages": packages,
         "python": platform.python_version(),
         "system": platform.system(),
     }
+    if chosen["vendor"] == "amd" and not own_emulator() and under_rocjitsu():
+        emulator = {"name": "rocjitsu", "target": chosen["arch"], "origin": "installed"}
+        stack.update(device=f"emulated {chosen['arch'] or 'GPU'}", emulator=emulator)
     # An integrated GPU beside the card is another stack, so it takes no share of the cases.
     alike = [f"cuda:{number}" for number, gpu in enumerate(gpus) if gpu == chosen]
     return {**found, "stack": stack, "devices": [device] if ":" in wanted else alike or [device]}
@@ -56,6 +61,20 @@ def installed_packages(wanted: re.Pattern[str]) -> dict[str, str]:
         if wanted.fullmatch(name):
             versions.setdefault(name, distribution.version)
     return dict(sorted(versions.items()))
+
+
+def _emulated_gpu() -> dict[str, Any]:
+    """Named for its target, so that no reader of the facts takes it for the card that it presents."""
+    facts = own_emulator().facts
+    target = facts["target"]
+    emulator = {"name": "casebook", "target": target, "origin": facts["origin"], "libraries": dict(facts["libraries"])}
+    return {
+        "vendor": "amd",
+        "device": f"emulated {target}",
+        "arch": target,
+        "rocm": facts["rocm"],
+        "emulator": emulator,
+    }
 
 
 def _torch_gpus() -> list[dict[str, Any]]:

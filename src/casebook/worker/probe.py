@@ -12,6 +12,7 @@ from typing import Any
 
 from casebook.worker import wire
 from casebook.worker.bootstrap import run_source
+from casebook.worker.emulators import is_unsupported, take_activity
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|can't allocate memory|ResourceExhausted|ALLOC_FAILED|bad_alloc", re.I
@@ -45,15 +46,24 @@ def serve(requests: int, replies: int) -> None:
     faulthandler.enable()
     planted = False
     for request in wire.receive(os.fdopen(requests, "rb")):
+        activity = None
         try:
             if not planted:
                 for fault in request["faults"]:
                     _call(fault)
                 planted = True
             value = _call(request["probe"])
-            wire.send(replies, {"status": _status(value), "value": value, "detail": _detail(value)})
+            activity = take_activity()
+            wire.send(replies, _with({"status": _status(value), "value": value, "detail": _detail(value)}, activity))
         except BaseException as error:
-            wire.send(replies, _failure(error))
+            wire.send(replies, _with(_failure(error), activity or take_activity()))
+
+
+def _with(reply: dict[str, Any], activity: dict[str, Any] | None) -> dict[str, Any]:
+    """Whatever a probe made of it, work that the emulator could not do has no value."""
+    if activity and activity["lacks"]:
+        reply = {"status": "unsupported", "detail": f"the emulator lacks {', '.join(activity['lacks'])}"}
+    return {**reply, "activity": activity} if activity else reply
 
 
 def _call(call: dict[str, Any]) -> Any:
@@ -79,6 +89,8 @@ def _detail(value: Any) -> str:
 def _failure(error: BaseException) -> dict[str, Any]:
     traceback.print_exc()
     sys.stderr.flush()
+    if is_unsupported(error):
+        return {"status": "unsupported", "detail": f"the emulator cannot run it: {error}"[:2000]}
     if isinstance(error, ModuleNotFoundError):
         return {"status": "skipped", "detail": f"the stack has no {error.name}"}
     if isinstance(error, ImportError) and str(error).startswith("cannot import name"):

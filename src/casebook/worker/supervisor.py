@@ -17,7 +17,7 @@ import time
 import warnings
 from typing import IO, Any
 
-from casebook.worker import bootstrap, privacy, probe, wire
+from casebook.worker import bootstrap, emulators, privacy, probe, wire
 
 _PR_SET_PDEATHSIG = 1
 _STDERR_KEPT = 6000
@@ -182,6 +182,8 @@ class _Supervisor:
         kills_before = _out_of_memory_kills()
         worker.send(request)
         outcome = self._await(worker, request["timeout"]) or _death(worker.wait(10), kills_before)
+        if emulators.own_emulator():
+            outcome.setdefault("activity", {})  # a worker that died has told of none
         outcome["detail"] = privacy.scrub(outcome["detail"])
         outcome["stderr"] = privacy.scrub(worker.new_output())
         if request["fresh"] or outcome["status"] != "ok":

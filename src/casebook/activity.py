@@ -1,0 +1,50 @@
+"""What the emulator did during a probe."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from casebook.records import Operators
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    grid: tuple[int, ...]  # in workgroups
+    block: tuple[int, ...]
+    launches: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Operators are ATen families, such as "addmm". It is empty if the probe's process died."""
+
+    on_amd: dict[str, dict[str, int]] = field(default_factory=dict)  # calls, by operator and then by library
+    on_cpu: dict[str, int] = field(default_factory=dict)  # calls on the device's tensors that no library was given
+    kernels: list[Kernel] = field(default_factory=list)
+    lacks: list[str] = field(default_factory=list)  # instructions, HIP calls and kinds of launch, by name
+
+    @classmethod
+    def from_reply(cls, fields: dict[str, Any]) -> Self:
+        kernels = [
+            Kernel(kernel["name"], tuple(kernel["grid"]), tuple(kernel["block"]), kernel["launches"])
+            for kernel in fields.get("kernels", [])
+        ]
+        return cls(fields.get("on_amd", {}), fields.get("on_cpu", {}), kernels, fields.get("lacks", []))
+
+    @property
+    def ran_a_kernel(self) -> bool:
+        return bool(self.on_amd or self.kernels)
+
+
+def add_up(counts: Iterable[Activity | Operators | None]) -> Operators | None:
+    """None if nothing was counted, as on hardware."""
+    known = [count for count in counts if count is not None]
+    on_amd: dict[str, Counter[str]] = defaultdict(Counter)
+    on_cpu: Counter[str] = Counter()
+    for count in known:
+        on_cpu.update(count.on_cpu)
+        for operator, libraries in count.on_amd.items():
+            on_amd[operator].update(libraries)
+    return Operators.model_validate({"on_amd": on_amd, "on_cpu": on_cpu}) if known else None

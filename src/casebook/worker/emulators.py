@@ -1,0 +1,37 @@
+"""Tells from inside a process whether its GPU is an emulator's, and what ran there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from typing import Any
+
+# The signs of AMD's own emulator, from https://github.com/ROCm/rocm-systems, under emulation/mirage/rocjitsu/src:
+# - lib.rs at 049fd59 preloads librocjitsu.so (librocjitsu_kmd.so in other versions), and sets the first variable.
+# - dbt.rs at 0cd27ba names librocjitsu_hooks.so in HSA_TOOLS_LIB, to translate one target's kernels for another card.
+# Each workload that mirage starts carries the second variable. librocjitsu_dbi_hooks.so only instruments a real card.
+_ROCJITSU_LIBRARY = re.compile(r"\blibrocjitsu(_kmd|_hooks)?\.so")
+_ROCJITSU_VARIABLES = ("ROCJITSU_RUNTIME_DIR", "MIRAGE_SESSION")
+
+
+def own_emulator() -> Any:
+    """The book's emulator, which announces itself as Python starts. None in any other Python."""
+    return sys.modules.get("casebook_emulator")
+
+
+def take_activity() -> dict[str, Any] | None:
+    """What the book's emulator did since this was last called."""
+    return own_emulator().take_activity() if own_emulator() else None
+
+
+def is_unsupported(error: BaseException) -> bool:
+    return bool(own_emulator()) and type(error).__name__ == "Unsupported"
+
+
+def under_rocjitsu() -> bool:
+    libraries = [os.environ.get("LD_PRELOAD", ""), os.environ.get("HSA_TOOLS_LIB", "")]
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as mapped:
+        libraries.append(mapped.read())
+    return any(map(_ROCJITSU_LIBRARY.search, libraries)) or any(map(os.environ.get, _ROCJITSU_VARIABLES))
