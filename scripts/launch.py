@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
@@ -20,6 +21,7 @@ CPU_TORCH, CPU_INDEX = "torch==2.13.0", "https://download.pytorch.org/whl/cpu"
 ROCM, ROCM_TORCH, ROCM_TENSORFLOW = "10.2.0", "2.15.0", "2.21.0"
 ROCM_INDEX = "https://stable.repo.amd.com/rocm/whl-next/"
 ROCM_TENSORFLOW_INDEX = "https://rocm.frameworks.amd.com/whl-multi-arch/"
+EMULATED_TARGET = "gfx1201"
 
 
 def say(text: str) -> None:
@@ -136,14 +138,29 @@ def rocm_library_path() -> dict[str, str]:
     return {"LD_LIBRARY_PATH": os.pathsep.join([*found, *filter(None, [inherited])])} if found else {}
 
 
+def run_emulated(command: list[str], output: TextIO | None) -> None:
+    """This stack is meant to fail, and the book can be built without it, so its status is not passed on."""
+    say(f"There is no GPU here, so AMD's own kernels now run on an emulated {EMULATED_TARGET}")
+    status = subprocess.run([*command, "--emulate", EMULATED_TARGET, "--declared-only"], stdout=output).returncode
+    if status == 130:
+        raise KeyboardInterrupt
+    if status == 1:
+        say("That fault is the emulated card's, as expected. It says nothing of this machine.")
+    elif status:
+        say("The emulator decided nothing here, for the reason above. The book shows its published runs in its place.")
+
+
 def run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for option in ("--python", "--stacks", "--device", "--results"):
+    for option in ("--python", "--stacks", "--device", "--results", "--emulate"):
         parser.add_argument(option)
+    parser.add_argument("-p", "--parameter", action="append", default=[])
     given = parser.parse_known_args(arguments)[0]
-    vendor, archs = ("cpu", []) if given.device == "cpu" else hardware()
+    vendor, archs = ("cpu", []) if given.device == "cpu" or given.emulate else hardware()
+    chose = any(word.startswith(("device=", "python=")) for word in given.parameter) or "--slurm" in arguments
+    chose = chose or any([given.python, given.stacks, given.device, given.emulate])
     own_stack = not (given.python or given.stacks)
-    if own_stack and given.device != "cpu" and has_rocm_torch(sys.executable):
+    if own_stack and given.device != "cpu" and not given.emulate and has_rocm_torch(sys.executable):
         say(f"Testing the ROCm torch that {sys.executable} has. Nothing is installed there.")
         arguments, own_stack = [*arguments, "--python", shlex.quote(sys.executable)], False
     prepare(["book"], vendor if own_stack else None, archs)
@@ -155,12 +172,15 @@ def run(arguments: list[str]) -> int:
     before = set(results.glob("*/cases/*.json"))
     say("Running the cases")
     environment = {**os.environ, **(rocm_library_path() if own_stack else {})}
-    status = subprocess.run([*casebook, "run", *arguments, "--results", str(results)], env=environment).returncode
+    command = [*casebook, "run", *arguments, "--results", str(results)]
+    status = subprocess.run(command, env=environment).returncode
     if "--help" in arguments or (status not in (0, 1) and before == set(results.glob("*/cases/*.json"))):
         return status
+    output = sys.stderr if "--json" in arguments else None  # standard output holds one document
+    if vendor == "cpu" and own_stack and not chose and status != 130:
+        run_emulated(command, output)
     say("Building the book")
     chosen = ["--results", str(results)] if given.results else []
-    output = sys.stderr if "--json" in arguments else None
     return subprocess.run([*casebook, "build", *chosen], cwd=ROOT, stdout=output).returncode or status
 
 

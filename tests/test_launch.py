@@ -1,0 +1,52 @@
+"""Which commands scripts/run gives, and what it makes of their statuses."""
+
+import importlib.util
+from types import SimpleNamespace
+
+import pytest
+
+from casebook.project import ROOT
+
+
+@pytest.fixture
+def launch(monkeypatch, tmp_path):
+    """Gives the exit status, and each command: "plain", "emulated" or "build"."""
+    spec = importlib.util.spec_from_file_location("launch", ROOT / "scripts/launch.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+    def run(*arguments, vendor="cpu", **statuses):
+        given = []
+
+        def call(command, **_):
+            given.append("build" if "build" in command else "emulated" if "--emulate" in command else "plain")
+            assert given[-1] == "build" or set(arguments) <= set(command)
+            return SimpleNamespace(returncode=statuses.get(given[-1], 0))
+
+        monkeypatch.setattr(module, "subprocess", SimpleNamespace(run=call))
+        monkeypatch.setattr(module, "hardware", lambda: (vendor, []))
+        monkeypatch.setattr(module, "has_rocm_torch", lambda _: vendor == "amd")
+        monkeypatch.setattr(module, "prepare", lambda *_: None)
+        return module.run([*arguments, "--results", str(tmp_path)]), given
+
+    return run
+
+
+@pytest.mark.parametrize("status", [0, 1, 2])
+def test_with_no_gpu_it_emulates_and_builds_whatever_the_emulator_finds(launch, status):
+    assert launch("-p", "width=1280", emulated=status) == (0, ["plain", "emulated", "build"])
+
+
+def test_a_fault_of_the_users_own_machine_still_counts(launch):
+    assert launch(plain=1, emulated=1)[0] == 1
+
+
+@pytest.mark.parametrize("arguments", ["--device cpu", "--python x", "--stacks x", "-p device=cpu", "--slurm"])
+def test_a_chosen_stack_is_the_only_one(launch, arguments):
+    assert launch(*arguments.split()) == (0, ["plain", "build"])
+
+
+@pytest.mark.parametrize("vendor", ["amd", "nvidia"])
+def test_a_gpu_is_tested_itself_unless_the_emulator_is_asked_for(launch, vendor):
+    assert launch(vendor=vendor) == (0, ["plain", "build"])
+    assert launch("--emulate", "gfx1100", vendor=vendor, emulated=1) == (1, ["emulated", "build"])
