@@ -112,18 +112,25 @@ def quick_python(tmp_path):
 
 @pytest.fixture(scope="session")
 def make_run():
-    """Write a made-up run, with one device finding for each case: {case: verdict or (verdict, first_bad)}."""
+    """Write a made-up run, with one finding of its stack for each case: {case: verdict or (verdict, first_bad)}."""
     days = itertools.count()
 
-    def make(results, verdicts, *, outputs=(), reason="why", parameters=None, code="0", **stack):
+    def make(results, verdicts, *, outputs=(), reason="why", parameters=None, code="0", emulate=None, **stack):
         day = next(days)
+        if emulate:
+            emulator = {"name": "casebook", "target": emulate, "origin": "Debian", "libraries": {"rocBLAS": "1-1"}}
+            stack = {"device": f"emulated {emulate}", "arch": emulate, "rocm": "7.2.4", "emulator": emulator} | stack
         facts = StackFacts(**{"vendor": "amd", "device": "Made up", "arch": "gfx1100", "rocm": "6.0.0"} | stack)
-        header = Header(format=1, started=datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=day), stack=facts)
+        header = Header(
+            format=facts.format, started=datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=day), stack=facts
+        )
         write_whole((folder := results / f"run-{day}") / "run.json", header.model_dump_json())
         for case, verdict in verdicts.items():
             verdict, bad = (verdict, None) if isinstance(verdict, str) else verdict
             edge = {"axis": "rows", "last_good": bad - 1, "first_bad": bad} if bad else None
-            finding = Finding(case=case, check="rows", evidence="device", verdict=verdict, reason=reason, boundary=edge)
+            found = {"evidence": facts.evidence, "verdict": verdict, "reason": reason, "boundary": edge}
+            ran = {"on_amd": {"addmm": {"rocBLAS": 1}}, "on_cpu": {"relu": 1}} if facts.emulator else None
+            finding = Finding(case=case, check="rows", operators=ran, **found)
             record = CaseRecord(case=case, code=code, seconds=1, findings=[finding], parameters=parameters or {})
             save_case(folder, record, {"cells": [{"cell_type": "code", "source": "", "outputs": list(outputs)}]})
         return folder
