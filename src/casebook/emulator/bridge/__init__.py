@@ -1,0 +1,43 @@
+"""Gives a torch with no GPU a "cuda" device, and sends its work to the libraries that ROCm's torch would call.
+
+A device tensor is a CPU tensor whose storage is marked (`placement`). One dispatch mode (`mode`) passes the mark on,
+and offers each operator to a route (`products`, `convolutions`, `miopen_rnn`, `solves`). What no route takes runs on
+the CPU's own kernels, and is tallied as such.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from casebook.emulator.gpu import Gpu
+
+
+def install(gpu: Gpu) -> None:
+    """Call once, after torch is imported. It loads no library and starts no thread, so the process may still fork."""
+    from casebook.emulator.bridge import autocast, cuda_api, mode, placement, recurrent, tensor_api
+    from casebook.emulator.bridge.convolutions import Convolutions
+    from casebook.emulator.bridge.miopen import MiOpen
+    from casebook.emulator.bridge.miopen_rnn import MiOpenRnn
+    from casebook.emulator.bridge.preferences import Preferences
+    from casebook.emulator.bridge.products import Products
+    from casebook.emulator.bridge.randomness import DeviceRandomness
+    from casebook.emulator.bridge.rocblas import RocBlas
+    from casebook.emulator.bridge.solves import Solves
+
+    placement.install()
+    tensor_api.install()
+    cuda_api.install(gpu)
+    autocast.install()
+    recurrent.install()
+    preferences, randomness = Preferences(gpu), DeviceRandomness()
+    preferences.install()
+    randomness.install()
+    rocblas, miopen = RocBlas(gpu), MiOpen(gpu)
+    routes = {
+        **Products(rocblas, preferences).routes(),
+        **Convolutions(miopen).routes(),
+        **MiOpenRnn(miopen, randomness).routes(),
+        **Solves(rocblas, preferences).routes(),
+    }
+    mode.install(gpu.activity, routes, randomness)

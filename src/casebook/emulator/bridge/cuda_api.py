@@ -1,0 +1,155 @@
+"""`torch.cuda` and `torch.accelerator`, for one card whose work is always finished."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from casebook.emulator.bridge.placement import DEVICE, names_the_device
+
+if TYPE_CHECKING:
+    from casebook.emulator.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    gcnArchName: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+    warp_size: int = 32
+    max_threads_per_multi_processor: int = 2048
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+
+
+class Event:
+    """Its times are the emulator's, and say nothing of a card's speed."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        return 1000 * (end_event._recorded_at - self._recorded_at)
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Stream | None = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Stream(contextlib.nullcontext[None]):
+    device, device_index, cuda_stream, stream_id, priority = DEVICE, 0, 0, 0, 0
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__()
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def wait_stream(self, stream: Stream) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _always(answer: Any) -> Any:
+    return lambda *args, **kwargs: answer
+
+
+def _initialise() -> None:
+    torch.cuda._initialized = True
+
+
+def _select(device: Any) -> int:
+    if not (isinstance(device, int) and device < 0):
+        names_the_device(device)
+    return 0
+
+
+def install(gpu: Gpu) -> None:
+    card = gpu.card
+    name = card.name if "emulated" in card.name.lower() else f"{card.name} (emulated)"
+    properties = DeviceProperties(name, card.target, card.major, card.minor, card.memory, card.multiprocessors)
+
+    def get_device_properties(device: Any = None) -> DeviceProperties:
+        _select(0 if device is None else device)
+        return properties
+
+    def capture_graph(*args: Any, **kwargs: Any) -> None:
+        raise gpu.activity.lacks("graph capture (torch.cuda.CUDAGraph)")
+
+    def memory_stats(device: Any = None) -> dict[str, int]:
+        return collections.defaultdict(int)  # the tensors are in the host's memory, and are not counted
+
+    stream = Stream()
+    in_both = {
+        "is_available": _always(True),
+        "device_count": _always(1),
+        "current_stream": _always(stream),
+        "memory_stats": memory_stats,
+        **dict.fromkeys(("synchronize", "set_stream", "empty_cache"), _always(None)),
+        **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats"), _always(None)),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _always(0)),
+        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _always(0)),
+    }
+    cuda = {
+        **in_both,
+        **dict.fromkeys(("init", "_lazy_init"), _initialise),
+        **dict.fromkeys(("set_device", "_exchange_device", "_maybe_exchange_device"), _select),
+        **dict.fromkeys(("ipc_collect", "set_per_process_memory_fraction", "set_sync_debug_mode"), _always(None)),
+        **dict.fromkeys(("reset_max_memory_allocated", "reset_max_memory_cached"), _always(None)),
+        "current_device": _always(0),
+        "get_device_properties": get_device_properties,
+        "get_arch_list": lambda: [card.target],
+        "mem_get_info": _always((card.memory, card.memory)),
+        "memory_summary": _always("The emulator does not count device memory."),
+        "is_current_stream_capturing": _always(False),
+        "default_stream": _always(stream),
+        "stream": _always(stream),
+        "Stream": Stream,
+        "Event": Event,
+    }
+    accelerator = {
+        **in_both,
+        "current_accelerator": _always(torch.device("cuda")),
+        "current_device_index": _always(0),
+        "set_device_index": _select,
+        "get_memory_info": cuda["mem_get_info"],
+    }
+    vars(torch.cuda).update(cuda)
+    vars(torch.cuda.memory).update({name: value for name, value in cuda.items() if hasattr(torch.cuda.memory, name)})
+    if hasattr(torch, "accelerator"):
+        vars(torch.accelerator).update(accelerator)
+    torch.cuda.CUDAGraph.__new__ = capture_graph
+    for marker in ("range_push", "range_pop", "mark"):
+        setattr(torch.cuda.nvtx, marker, _always(0))
+    torch.version.hip, torch.version.cuda = gpu.release, None
+    # nn.LSTM asks this before it joins its weights, which torch does for cuDNN and never for MIOpen.
+    torch.backends.cudnn.m.is_acceptable = _always(False)

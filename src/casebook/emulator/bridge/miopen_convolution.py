@@ -1,0 +1,146 @@
+"""One pass of a convolution through MIOpen, called as in torch's ATen/native/miopen/Conv_miopen.cpp.
+
+One thing differs. Torch has MIOpen time its solvers and take the fastest, unless `torch.backends.miopen.immediate` is
+set. The emulator has no true times and would pay for every solver, so it times them only under
+`torch.backends.cudnn.benchmark`, and otherwise takes MIOpen's first choice, as that setting does.
+"""
+
+import contextlib
+import ctypes
+import enum
+from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from casebook.emulator.bridge.library import INT_MAX
+from casebook.emulator.bridge.miopen import MiOpen, workspace
+from casebook.worker.oracle import UNWRITTEN
+
+# From miopen.h.
+_CONVOLUTION, _DEPTHWISE = 0, 3
+_DETERMINISTIC = 1
+_NORMAL_FIND = 1
+
+
+class _Solution(ctypes.Structure):
+    _fields_ = [("time", c_float), ("workspace", c_size_t), ("id", c_uint64), ("algorithm", c_int)]
+
+
+class _Timing(ctypes.Structure):
+    _fields_ = [("algorithm", c_int), ("time", c_float), ("workspace", c_size_t)]
+
+
+class Pass(enum.Enum):
+    """By MIOpen's name for it. Its operands are, in order: x and w; dy and w; dy and x."""
+
+    OUTPUT = "Forward"
+    INPUT_GRADIENT = "BackwardData"
+    WEIGHT_GRADIENT = "BackwardWeights"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    is_depthwise: bool
+    channels_last: bool
+
+
+@dataclass(frozen=True)
+class _Operand:
+    descriptor: c_void_p
+    tensor: Tensor
+
+    @property
+    def pair(self) -> tuple[c_void_p, Tensor]:
+        return self.descriptor, self.tensor
+
+
+@dataclass(frozen=True)
+class _Call:
+    which: Pass
+    convolution: c_void_p
+    first: _Operand
+    second: _Operand
+    result: _Operand
+
+    @property
+    def operands_for_queries(self) -> tuple[_Operand, _Operand]:
+        """MIOpen's forward queries and its immediate mode put the weights first."""
+        return (self.second, self.first) if self.which == Pass.OUTPUT else (self.first, self.second)
+
+    @property
+    def problem(self) -> tuple[c_void_p, ...]:
+        first, second = self.operands_for_queries
+        return first.descriptor, second.descriptor, self.convolution, self.result.descriptor
+
+
+class MiOpenConvolution:
+    def __init__(self, miopen: MiOpen) -> None:
+        self._miopen = miopen
+        self._fastest: dict[Any, _Timing] = {}
+
+    def run(self, which: Pass, geometry: Geometry, first: Tensor, second: Tensor, result: Tensor) -> None:
+        """The three tensors are dense, in the geometry's memory format."""
+        miopen, settings = self._miopen, torch.backends.cudnn
+        tensors = first, second, result
+        if max(tensor.numel() for tensor in tensors) > INT_MAX:
+            raise miopen.gpu.activity.lacks("torch's splitting of a convolution with more than 2^31 elements")
+        deterministic = settings.deterministic or torch.are_deterministic_algorithms_enabled()
+        with contextlib.ExitStack() as held:
+            convolution = held.enter_context(miopen.descriptor("miopenCreateConvolutionDescriptor"))
+            rank, mode = len(geometry.stride), _DEPTHWISE if geometry.is_depthwise else _CONVOLUTION
+            steps = ((c_int * rank)(*values) for values in (geometry.padding, geometry.stride, geometry.dilation))
+            miopen.call("miopenInitConvolutionNdDescriptor", convolution, rank, *steps, mode)
+            miopen.call("miopenSetConvolutionGroupCount", convolution, geometry.groups)
+            miopen.call("miopenSetConvolutionAttribute", convolution, _DETERMINISTIC, deterministic)
+            operands = (
+                _Operand(miopen.describe(held, tensor.dtype, tensor.shape, geometry.channels_last), tensor)
+                for tensor in tensors
+            )
+            call = _Call(which, convolution, *operands)
+            if settings.benchmark and not getattr(torch._C, "_get_miopen_immediate", bool)():
+                miopen.call("miopenSetConvolutionFindMode", convolution, _NORMAL_FIND)
+                self._run_fastest(call, (which, geometry, deterministic, first.dtype, *(t.shape for t in tensors)))
+            else:
+                self._run_first_choice(call)
+
+    def _run_first_choice(self, call: _Call) -> None:
+        miopen, name = self._miopen, f"miopenConvolution{call.which.value}"
+        most = miopen.size(f"{name}GetSolutionCount", miopen.handle, *call.problem)
+        solutions, found = (_Solution * max(most, 1))(), c_size_t()
+        miopen.call(f"{name}GetSolution", miopen.handle, *call.problem, c_size_t(most), byref(found), solutions)
+        if not found.value:
+            raise miopen.gpu.activity.lacks("a way to choose this convolution's solver without timing it")
+        first, second = call.operands_for_queries
+        scratch = workspace(solutions[0].workspace, first.tensor.dtype)
+        miopen.call(
+            f"{name}Immediate",
+            *(miopen.handle, *first.pair, *second.pair, call.convolution, *call.result.pair),
+            *(scratch, c_size_t(len(scratch)), c_uint64(solutions[0].id)),
+        )
+
+    def _run_fastest(self, call: _Call, key: Any) -> None:
+        miopen, name, dtype = self._miopen, f"Convolution{call.which.value}", call.result.tensor.dtype
+        inputs = *call.first.pair, *call.second.pair, call.convolution
+        if key not in self._fastest:
+            scratch = workspace(miopen.size(f"miopen{name}GetWorkSpaceSize", miopen.handle, *call.problem), dtype)
+            fastest = _Timing()
+            miopen.call(
+                f"miopenFind{name}Algorithm",
+                *(miopen.handle, *inputs, *call.result.pair, 1, byref(c_int()), byref(fastest)),
+                *(scratch, c_size_t(len(scratch)), True),
+            )
+            self._fastest[key] = fastest
+            call.result.tensor.fill_(UNWRITTEN)  # or another solver's answer would hide what this one leaves out
+        scratch = workspace(self._fastest[key].workspace, dtype)
+        miopen.call(
+            f"miopen{name}",
+            *(miopen.handle, byref(c_float(1)), *inputs, self._fastest[key].algorithm, byref(c_float(0))),
+            *(*call.result.pair, scratch, c_size_t(len(scratch))),
+        )

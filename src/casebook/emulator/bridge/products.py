@@ -1,0 +1,180 @@
+"""Routes ATen's products to hipBLASLt or rocBLAS, by the rules of torch's ATen/native/cuda/Blas.cpp."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from casebook.emulator.bridge import gemm
+from casebook.emulator.bridge.gemm import Gemm
+from casebook.emulator.bridge.hipblaslt import Epilogue, HipBlasLt
+from casebook.emulator.bridge.library import are_dense, unwritten
+from casebook.emulator.bridge.mode import Route
+from casebook.emulator.bridge.preferences import Preferences
+from casebook.emulator.bridge.rocblas import RocBlas
+from casebook.worker.oracle import UNWRITTEN
+
+# float64 stays on the CPU: references are computed in it, and must not depend on what they judge.
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _broadcasts(addend: Tensor, shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
+    return addend.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
+
+
+def _result(shape: Sequence[int], addend: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None) -> Any:
+    """Where the product goes, or None if it is empty, invalid or of a type that is not sent on."""
+    others = [tensor for tensor in (addend, out) if tensor is not None]
+    if not are_dense(_TYPES, left, right, *others) or 0 in (left.numel(), right.numel()):
+        return None
+    if addend is not None and (not _broadcasts(addend, shape) or (out is addend and list(out.shape) != list(shape))):
+        return None
+    if out is None:
+        return torch.empty(shape, dtype=left.dtype, device="cpu")
+    if list(out.shape) != list(shape):
+        out.resize_(shape)
+    overlaps_itself = any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True))
+    return None if overlaps_itself else out
+
+
+def _prime(result: Tensor, addend: Tensor | None, beta: float, operands: Sequence[Tensor]) -> None:
+    """Give the result what BLAS will add to, or else a value that shows where it wrote nothing."""
+    if addend is not None and beta != 0:
+        if result is not addend:
+            result.copy_(addend)
+    elif not any(result.untyped_storage() is operand.untyped_storage() for operand in operands):
+        result.fill_(UNWRITTEN)
+
+
+class Products:
+    def __init__(self, rocblas: RocBlas, preferences: Preferences) -> None:
+        self._activity, self._preferences = rocblas.gpu.activity, preferences
+        self._rocblas, self._hipblaslt = rocblas, HipBlasLt(rocblas.gpu)
+
+    def routes(self) -> dict[str, Route]:
+        routes: dict[str, Route] = {"dot": self._dot, "vdot": self._dot}
+        routes["_addmm_activation"] = routes["_addmm_activation.out"] = self._addmm_activation
+        kinds = ("mm", "addmm", self._matrices), ("bmm", "baddbmm", self._batches), ("mv", "addmv", self._matrix_vector)
+        for plain, adding, product in kinds:
+            routes[plain] = routes[f"{plain}.out"] = functools.partial(product, plain, None, beta=0)
+            routes[adding] = routes[f"{adding}.out"] = functools.partial(product, adding)
+            routes[f"{adding}_"] = functools.partial(self._in_place, routes[adding])
+        return routes
+
+    @staticmethod
+    def _in_place(route: Route, target: Tensor, *operands: Tensor, **scales: float) -> Any:
+        return route(target, *operands, **scales, out=target)
+
+    def _multiply(self, operator: str, product: Gemm) -> None:
+        if self._preferences.hipblaslt_for_products and self._hipblaslt.multiply(product):
+            self._activity.ran_on_amd(operator, self._hipblaslt.name)
+        else:
+            self._rocblas.multiply(product)
+            self._activity.ran_on_amd(operator, self._rocblas.name)
+
+    def _matrices(
+        self,
+        operator: str,
+        addend: Tensor | None,
+        left: Tensor,
+        right: Tensor,
+        *,
+        beta: float = 1,
+        alpha: float = 1,
+        out: Tensor | None = None,
+        epilogue: Epilogue = Epilogue.BIAS,
+    ) -> Any:
+        if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+            return NotImplemented
+        result = _result((left.shape[0], right.shape[1]), addend, left, right, out)
+        if result is None:
+            return NotImplemented
+
+        is_bias = addend is not None and addend.shape == right.shape[1:] and addend.is_contiguous() and beta == 1
+        fuses = is_bias and result.is_contiguous() and min(*left.shape, *right.shape) > 1
+        if fuses and self._preferences.hipblaslt_for_bias:
+            _prime(result, None, 0, (left, right, addend))
+            if self._hipblaslt.multiply(gemm.single(left, right, result, alpha, 0), addend, epilogue):
+                self._activity.ran_on_amd(operator, self._hipblaslt.name)
+                return result
+
+        _prime(result, addend, beta, (left, right))
+        product = gemm.single(left, right, result, alpha, beta)
+        self._multiply(operator, product)
+        gemm.deliver(product, result)
+        if epilogue == Epilogue.RELU_BIAS:
+            self._activity.ran_on_cpu("relu")
+            result.relu_()
+        elif epilogue == Epilogue.GELU_BIAS:
+            self._activity.ran_on_cpu("gelu")
+            torch.ops.aten.gelu_(result, approximate="tanh")
+        return result
+
+    def _addmm_activation(self, *operands: Tensor, use_gelu: bool = False, **options: Any) -> Any:
+        epilogue = Epilogue.GELU_BIAS if use_gelu else Epilogue.RELU_BIAS
+        return self._matrices("_addmm_activation", *operands, **options, epilogue=epilogue)
+
+    def _batches(
+        self,
+        operator: str,
+        addend: Tensor | None,
+        left: Tensor,
+        right: Tensor,
+        *,
+        beta: float = 1,
+        alpha: float = 1,
+        out: Tensor | None = None,
+    ) -> Any:
+        if left.dim() != 3 or right.dim() != 3 or (left.shape[0], left.shape[2]) != right.shape[:2]:
+            return NotImplemented
+        result = _result((*left.shape[:2], right.shape[2]), addend, left, right, out)
+        if result is None:
+            return NotImplemented
+        _prime(result, addend, beta, (left, right))
+        product = gemm.batched(left, right, result, alpha, beta)
+        self._multiply(operator, product)
+        gemm.deliver(product, result)
+        return result
+
+    def _matrix_vector(
+        self,
+        operator: str,
+        addend: Tensor | None,
+        matrix: Tensor,
+        vector: Tensor,
+        *,
+        beta: float = 1,
+        alpha: float = 1,
+        out: Tensor | None = None,
+    ) -> Any:
+        if matrix.dim() != 2 or vector.shape != matrix.shape[1:]:
+            return NotImplemented
+        result = _result(matrix.shape[:1], addend, matrix, vector, out)
+        if result is None:
+            return NotImplemented
+        _prime(result, addend, beta, (matrix, vector))
+        vector = vector if vector.stride(0) else vector.contiguous()
+        by_rows = not gemm.is_by_columns(matrix)
+        if by_rows and not gemm.is_by_rows(matrix):
+            matrix = matrix.contiguous()
+        if matrix.dtype == torch.float32:
+            self._rocblas.multiply_vector(gemm.as_matrix(matrix, by_rows), vector, result, alpha, beta)
+            self._activity.ran_on_amd(operator, self._rocblas.name)
+            return result
+        # BLAS has no such routine for the narrow types, so both vectors become matrices of one row.
+        alpha, beta = torch.tensor([alpha, beta], dtype=matrix.dtype, device="cpu").tolist()
+        row, answer = (gemm.as_matrix(values[None], False) for values in (vector, result))
+        transpose = gemm.as_matrix(matrix.mT, not by_rows)
+        self._multiply(operator, Gemm(1, len(result), len(vector), row, transpose, answer, alpha, beta))
+        return result
+
+    def _dot(self, left: Tensor, right: Tensor) -> Any:
+        if not are_dense(_TYPES, left, right) or left.dim() != 1 or left.shape != right.shape or not len(left):
+            return NotImplemented
+        result = unwritten((), left.dtype)
+        self._rocblas.dot(left, right, result)
+        self._activity.ran_on_amd("dot", self._rocblas.name)
+        return result

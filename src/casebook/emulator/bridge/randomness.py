@@ -1,0 +1,73 @@
+"""The device's random numbers: the CPU's algorithm, with a state of its own so that neither disturbs the other."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from casebook.emulator.bridge.placement import DEVICE, HOST, names_the_device
+
+# One seed gives a card and a CPU different numbers.
+_SEED_MASK = 0x5DEECE66
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class Generator(torch._C.Generator, metaclass=_AnyGenerator):
+    """Stands in for `torch.Generator`, whose own constructor refuses "cuda"."""
+
+    device = DEVICE
+
+    def __new__(cls, device: Any = HOST) -> Any:
+        return super().__new__(cls, HOST) if names_the_device(device) else torch._C.Generator(device)
+
+
+class DeviceRandomness:
+    def __init__(self) -> None:
+        self._generator = torch._C.Generator()
+        self.manual_seed(self._generator.initial_seed())
+
+    def install(self) -> None:
+        # torch.cuda's functions for seeds and states all go through these two names.
+        torch.cuda.default_generators = (self,)
+        vars(torch.cuda.random).update(
+            _lazy_call=lambda call, **options: call(),
+            _lazy_init=torch.cuda.init,
+            current_device=torch.cuda.current_device,
+            device_count=torch.cuda.device_count,
+        )
+        torch.Generator = Generator
+
+    def manual_seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed ^ _SEED_MASK)
+
+    def initial_seed(self) -> int:
+        return int(self._generator.initial_seed()) ^ _SEED_MASK
+
+    def seed(self) -> None:
+        self._generator.seed()
+
+    def get_state(self) -> torch.Tensor:
+        return self._generator.get_state()
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._generator.set_state(state)
+
+    def draw_seed(self) -> int:
+        return int(torch.randint(2**62, (), generator=self._generator, device=HOST))
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Not every random operator takes a generator, so the default one borrows this state."""
+        host = torch.default_generator
+        host_state = host.get_state()
+        host.set_state(self.get_state())
+        try:
+            yield
+        finally:
+            self.set_state(host.get_state())
+            host.set_state(host_state)

@@ -1,0 +1,83 @@
+"""Factors and solves through rocSOLVER and rocBLAS, with the arguments that hipBLAS and hipSOLVER pass on for torch.
+
+Each routine takes a batch of column-major matrices, of shape (batch, rows, columns), and works in place. It makes one
+call for the batch, with an array of pointers, or if `looped` one call for each matrix.
+"""
+
+from ctypes import byref, c_double, c_float, c_int64
+
+import torch
+from torch import Tensor
+
+from casebook.emulator.bridge.library import Library
+from casebook.emulator.bridge.rocblas import RocBlas
+
+LETTERS = {torch.float32: "s", torch.float64: "d"}
+# From rocblas-types.h, each by whether the thing that names it holds.
+_TRANSPOSED, _UPPER = {False: 111, True: 112}, {True: 121, False: 122}
+_UNIT_DIAGONAL, _LEFT = {False: 131, True: 132}, {True: 141, False: 142}
+
+
+def _pointers(matrices: Tensor) -> Tensor:
+    offsets = torch.arange(len(matrices), device="cpu") * (matrices.stride(0) * matrices.element_size())
+    return offsets + matrices.data_ptr()
+
+
+class RocSolver(Library):
+    name = "rocSOLVER"
+
+    def __init__(self, rocblas: RocBlas) -> None:
+        super().__init__(rocblas.gpu)
+        self._rocblas = rocblas
+
+    def failure(self, function: str, status: int) -> str:
+        return self._rocblas.failure(function, status)
+
+    def factor_lu(self, a: Tensor, pivots: Tensor | None, info: Tensor, looped: bool) -> None:
+        name = f"rocsolver_{LETTERS[a.dtype]}getrf{'_npvt' if pivots is None else ''}"
+        batch, rows, columns = a.shape
+        sizes = self._rocblas.handle(), rows, columns
+        if looped:
+            for index in range(batch):
+                self.call(name, *sizes, a[index], rows, *([] if pivots is None else [pivots[index]]), info[index])
+        else:
+            pivoting = [] if pivots is None else [pivots, c_int64(rows)]
+            self.call(f"{name}_batched", *sizes, _pointers(a), rows, *pivoting, info, batch, lending=[a])
+
+    def solve_lu(self, lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool, looped: bool) -> None:
+        name, (batch, size, columns) = f"rocsolver_{LETTERS[b.dtype]}getrs", b.shape
+        sizes = self._rocblas.handle(), _TRANSPOSED[transposed], size, columns
+        if looped:
+            for index in range(batch):
+                self.call(name, *sizes, lu[index], size, pivots[index], b[index], size)
+        else:
+            factors = _pointers(lu), size, pivots, c_int64(size)
+            self.call(f"{name}_batched", *sizes, *factors, _pointers(b), size, batch, lending=[lu, b])
+
+    def factor_cholesky(self, a: Tensor, upper: bool, info: Tensor) -> None:
+        name, (batch, size, _) = f"rocsolver_{LETTERS[a.dtype]}potrf", a.shape
+        sizes = self._rocblas.handle(), _UPPER[upper], size
+        if batch == 1:
+            self.call(name, *sizes, a, size, info)
+        else:
+            self.call(f"{name}_batched", *sizes, _pointers(a), size, info, batch, lending=[a])
+
+    def solve_cholesky(self, factor: Tensor, upper: bool, b: Tensor) -> None:
+        """For a batch of one."""
+        _, size, columns = b.shape
+        name = f"rocsolver_{LETTERS[b.dtype]}potrs"
+        self.call(name, self._rocblas.handle(), _UPPER[upper], size, columns, factor, size, b, size)
+
+    def solve_triangular(
+        self, a: Tensor, b: Tensor, *, left: bool, upper: bool, transposed: bool, unit_diagonal: bool, looped: bool
+    ) -> None:
+        """This one is rocBLAS's."""
+        name, (batch, rows, columns), size = f"rocblas_{LETTERS[b.dtype]}trsm", b.shape, a.shape[1]
+        form = _LEFT[left], _UPPER[upper], _TRANSPOSED[transposed], _UNIT_DIAGONAL[unit_diagonal]
+        one = c_float(1) if b.dtype == torch.float32 else c_double(1)
+        sizes = self._rocblas.handle(), *form, rows, columns, byref(one)
+        if looped:
+            for index in range(batch):
+                self._rocblas.call(name, *sizes, a[index], size, b[index], rows)
+        else:
+            self._rocblas.call(f"{name}_batched", *sizes, _pointers(a), size, _pointers(b), rows, batch, lending=[a, b])
