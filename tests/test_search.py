@@ -53,6 +53,20 @@ def test_repeats_pin_down_a_flaky_edge():
     assert (found.first_bad, found.exact) == (1235, True)
 
 
+def share_of_exact_edges(rate, repeats, seeds=1000):
+    found = 0
+    for seed in range(seeds):
+        draw = random.Random(seed)
+        result = search(range(1, 5000), lambda size, _: size > 40 and draw.random() < rate, repeats=repeats)  # noqa: B023
+        found += (result.last_good, result.first_bad, result.exact) == (40, 41, True)
+    return found / seeds
+
+
+@pytest.mark.parametrize(("rate", "repeats", "share"), [(0.3, 21, 1), (0.3, 6, 0.97), (0.5, 1, 0.95), (0.9, 1, 0.97)])
+def test_a_flaky_edge_is_found_over_many_seeds_even_with_too_few_repeats(rate, repeats, share):
+    assert share_of_exact_edges(rate, repeats) >= share
+
+
 def test_the_scan_stops_at_a_size_that_gives_no_answer():
     found = search(range(1, 10**6), lambda size, fresh: None if size > 100 else False)
     assert [trial.failed for trial in found.trials].count(None) == 1

@@ -91,7 +91,7 @@ class Edge:
         sign = failures[-1].reason
         if found.last_good is None and failures[-1].status == "crashed" and self.signature is is_wrong_or_crashed:
             return Ruling("inconclusive", f"even {self._at(found.first_bad)} fails: {sign}", None, measurements)
-        if found.rate:
+        if found.rate and not found.exact:
             reason = f"it comes and goes, so no edge is exact. At {self._at(found.first_bad)}, {found.rate}"
             return Ruling("reproduced" if found.rate.failures else "inconclusive", reason, None, measurements)
         if not found.exact:
@@ -103,6 +103,7 @@ class Edge:
         good = "" if found.last_good is None else f"right at {self._at(found.last_good)}"
         good += f" ({', '.join(terms)})" if terms else ""
         reason = f"{good}{'; ' if good else ''}fails at {self._at(found.first_bad)}: {sign}"
+        reason += f". It comes and goes: {found.rate}" if found.rate else ""
         boundary = Boundary(axis=self.axis, last_good=found.last_good, first_bad=found.first_bad)
         return Ruling("reproduced", reason, boundary, measurements)
 

@@ -13,6 +13,9 @@ Phase = Literal["scan", "bisect", "confirm"]
 Test = Callable[[Any, bool], bool | None]
 
 FLAKY_REPEATS = 12
+_DOUBTFUL_CONFIRMATIONS = 3
+_MOST_BISECTIONS = 3
+_MOST_REPEATS = 60
 
 
 @dataclass(frozen=True)
@@ -55,19 +58,20 @@ class Search:
     first_bad: Any = None  # None if no value fails
     exact: bool = False  # the two are neighbours, and each did the same again in a fresh process
     other_edges: list[tuple[Any, Any]] = field(default_factory=list)  # later changes, either way, as seen by the scan
-    rate: Rate | None = None  # at first_bad, where the confirmation disagreed
+    rate: Rate | None = None  # on the bad side, where a confirmation disagreed
 
 
 def search(values: Sequence[Any], test: Test, *, scan: bool = True, repeats: int = 1, seed: int = 0) -> Search:
     """Scan, bisect the first good-to-bad edge, and confirm both sides.
 
     Without `scan` only the two ends are tried first. A value fails if any of `repeats` tries does.
+    Where a confirmation disagrees, the fault comes and goes, and the bisection is done again with more tries.
     """
     result = Search()
 
     def attempt(index: int, phase: Phase) -> bool | None:
         for _ in range(repeats):
-            failed = test(values[index], phase == "confirm")
+            failed = test(values[index], phase == "confirm" or result.rate is not None)
             if failed is not False:
                 break
         result.trials.append(Trial(values[index], failed, phase))
@@ -84,21 +88,40 @@ def search(values: Sequence[Any], test: Test, *, scan: bool = True, repeats: int
     result.other_edges = [(values[a], values[b]) for a, b in pairwise(seen) if a >= bad and seen[a] != seen[b]]
 
     good = max((index for index in seen if index < bad), default=-1)
-    guesses = _round_guesses(values, good, bad)
-    while bad - good > 1:
-        middle = next((guess for guess in guesses if good < guess < bad), (good + bad) // 2)
-        if (failed := attempt(middle, "bisect")) is None:
-            break
-        good, bad = (good, middle) if failed else (middle, bad)
-    result.last_good, result.first_bad = values[good] if good >= 0 else None, values[bad]
+    # Later passes are a band, or a fault that comes and goes. Only more tries tell which.
+    confirmations = _DOUBTFUL_CONFIRMATIONS if result.other_edges else 1
+    for _ in range(_MOST_BISECTIONS):
+        guesses = _round_guesses(values, good, bad)
+        while bad - good > 1:
+            middle = next((guess for guess in guesses if good < guess < bad), (good + bad) // 2)
+            if (failed := attempt(middle, "bisect")) is None:
+                break
+            good, bad = (good, middle) if failed else (middle, bad)
+        result.last_good, result.first_bad = values[good] if good >= 0 else None, values[bad]
 
-    still_good = good < 0 or attempt(good, "confirm") is False
-    still_bad = attempt(bad, "confirm")
-    result.exact = bad - good == 1 and still_good and bool(still_bad)
-    if still_bad is False or (still_bad and not still_good):
-        tries = [test(values[bad], True) for _ in range(FLAKY_REPEATS)]
-        result.rate = Rate(tries.count(True), len(tries) - tries.count(None))
+        for _ in range(confirmations):
+            good_fails = good >= 0 and attempt(good, "confirm")
+            bad_fails = attempt(bad, "confirm")
+            if not (agrees := good_fails is False and bool(bad_fails)):
+                break
+        result.exact = agrees and bad - good == 1
+        if not (good_fails or bad_fails is False):
+            break
+        # A failure is proof, but a pass may be luck. So forget the passes, and repeat as often as the rate asks.
+        good, bad, confirmations = -1, good if good_fails else bad, 1
+        result.rate = _rate_at(values[bad], test)
+        if not result.rate.failures:
+            break
+        repeats = max(repeats, min(runs_to_rule_out(result.rate.interval[0], 0.999), _MOST_REPEATS))
     return result
+
+
+def _rate_at(value: Any, test: Test) -> Rate:
+    """A rare fault gets more tries, as none at all would end the search."""
+    tries = [test(value, True) for _ in range(FLAKY_REPEATS)]
+    while not any(tries) and None not in tries and len(tries) < 3 * FLAKY_REPEATS:
+        tries.append(test(value, True))
+    return Rate(tries.count(True), len(tries) - tries.count(None))
 
 
 def _first_size(values: Sequence[Any]) -> int:

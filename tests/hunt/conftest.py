@@ -7,6 +7,8 @@ MODE = """
 import os, random, torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+luck = random.Random(0)
+
 class Planted(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls):

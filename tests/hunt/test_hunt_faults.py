@@ -118,7 +118,7 @@ def test_a_fault_of_one_layout_in_an_operator_that_works_in_place(hunt, faulty):
 
 def test_a_race_gets_a_rate_and_its_edge(hunt, faulty):
     script = "import torch\nfor _ in range(200):\n    torch.randn(64, 8).exp()"
-    python = faulty("exp", "out[40:] += random.random() < 0.3")
+    python = faulty("exp", "out[40:] += luck.random() < 0.3")
     [fault] = hunt(script, python=python).found["faults"]
     assert 0.1 < fault["rate"]["failures"] / fault["rate"]["runs"] < 0.5
     assert fault["proven"] and edges(fault) == [("rows", 40, 41)]

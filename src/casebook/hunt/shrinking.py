@@ -216,5 +216,5 @@ class _AxisSearch:
             self.fault.sizes[self.axis], self.fault.verdict = size, outcome.value or {}
         if failed and (outcome.seconds > _DEAR_SECONDS or not self.fault.has_value):
             self._dear = min(self._dear, size)
-        self._seen.setdefault(size, failed)
+        self._seen[size] = self._seen.get(size) or failed  # a failure is proof, but a pass may be luck
         return failed
