@@ -148,6 +148,7 @@ def install(gpu: Gpu) -> None:
     if hasattr(torch, "accelerator"):
         vars(torch.accelerator).update(accelerator)
     torch.cuda.CUDAGraph.__new__ = capture_graph
+    torch._C._scatter = lambda tensor, *layout: [tensor.to(DEVICE)]  # for nn.DataParallel
     for marker in ("range_push", "range_pop", "mark"):
         setattr(torch.cuda.nvtx, marker, _always(0))
     torch.version.hip, torch.version.cuda = gpu.release, None

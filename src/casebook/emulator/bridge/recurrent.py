@@ -15,6 +15,7 @@ from torch.nn.functional import dropout, linear
 from casebook.emulator.bridge import autocast
 from casebook.emulator.bridge.miopen_rnn import Cell
 from casebook.emulator.bridge.placement import is_on_device
+from casebook.emulator.bridge.tensor_api import replace_function
 
 State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell state too
 _MIOPEN_TYPES = (torch.float32, torch.float16)
@@ -23,10 +24,10 @@ _MIOPEN_TYPES = (torch.float32, torch.float16)
 def install() -> None:
     for cell in Cell:
         name = cell.name.lower()
-        setattr(torch._VF, name, functools.partial(_layers, cell, getattr(torch, name)))
+        replace_function(torch._VF, name, functools.partial(_layers, cell, getattr(torch, name)))
     for cell in (Cell.LSTM, Cell.GRU):
         name = f"{cell.name.lower()}_cell"
-        setattr(torch._VF, name, functools.partial(_one_cell, cell, getattr(torch, name)))
+        replace_function(torch._VF, name, functools.partial(_one_cell, cell, getattr(torch, name)))
 
 
 def _stays_with_torch(inputs: Tensor) -> bool:

@@ -29,12 +29,16 @@ def install() -> None:
 
     torch.utils._device._device_constructors()  # it must remember the originals, which torch's modes are shown
     for name in ("tensor", "as_tensor", "asarray"):
-        replacement = _from_data(getattr(torch, name), always_copies=name == "tensor")
-        torch.jit._builtins._register_builtin(replacement, f"aten::{name}")
-        setattr(torch, name, replacement)
+        replace_function(torch, name, _from_data(getattr(torch, name), always_copies=name == "tensor"))
 
     _keep_marks_in_copies()
     _allocate_without_the_mode()
+
+
+def replace_function(namespace: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """TorchScript still compiles a call to it as the operator of that name."""
+    torch.jit._builtins._register_builtin(replacement, f"aten::{name}")
+    setattr(namespace, name, replacement)
 
 
 def _device(tensor: Tensor) -> torch.device:
@@ -53,6 +57,8 @@ def _copy(tensor: Tensor, on_device: bool, dtype: Any, memory_format: Any) -> Te
 
 class _Transfer(torch.autograd.Function):
     """A copy between host and device, whose gradient goes back to where the tensor came from."""
+
+    generate_vmap_rule = True
 
     @staticmethod
     def forward(tensor: Tensor, on_device: bool, dtype: Any, memory_format: Any) -> Tensor:
