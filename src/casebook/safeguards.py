@@ -9,6 +9,7 @@ from casebook.cases import Case
 from casebook.stack import Outcome
 
 NO_TIMING = "an emulator has no timing, so it cannot clear a fault that comes and goes"
+NO_REPLAY = "it does not fail when it is called alone, so it has no control on the emulator"
 # A process that dies takes its activity with it. Only a kernel's stray access prints this.
 KERNEL_FAULT = "Memory access fault by GPU"
 

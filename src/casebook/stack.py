@@ -79,7 +79,7 @@ class Stack:
         self.device, self.timeout, self.evidence = device, timeout, evidence
         self._link = link or Link(python, list(preload), environment or {}, fork)
         self._faults: list[dict[str, Any]] = []
-        self._patience = EMULATOR_PATIENCE if evidence == "emulated" else 1
+        self.patience = EMULATOR_PATIENCE if evidence == "emulated" else 1
         self._on_outcome = on_outcome
 
     def probe(
@@ -107,7 +107,7 @@ class Stack:
             reply = {"status": "lost", "detail": f"{LOST_LINK} ({error.cause})"}
         outcome = _outcome_of(reply)
         if outcome.activity and self.evidence == "device":  # whoever made this stack did not know
-            self.evidence, self._patience = "emulated", EMULATOR_PATIENCE
+            self.evidence, self.patience = "emulated", EMULATOR_PATIENCE
         outcome = replace(outcome, seconds=time.perf_counter() - started, evidence=self.evidence, again=again)
         self._on_outcome(outcome)
         return outcome
@@ -133,7 +133,7 @@ class Stack:
 
     def _request(self, probe: Probe, arguments: dict[str, Any], fresh: bool, timeout: float | None) -> dict[str, Any]:
         call = self._call(probe, arguments)
-        seconds = (timeout or self.timeout) * self._patience
+        seconds = (timeout or self.timeout) * self.patience
         return {"probe": call, "faults": self._faults, "fresh": fresh, "timeout": seconds}
 
 

@@ -35,6 +35,12 @@ class NamedStack(BaseModel):
             raise CasebookError(f"{where}{flag}emulate runs AMD's kernels, and {flag}device cpu a control. Give one.")
         return self
 
+    @property
+    def flags(self) -> list[str]:
+        """How a command line names its Python."""
+        given = {"--python": self.python, "--emulate": self.emulate, "--rocm": self.rocm}
+        return [word for flag, value in given.items() if value for word in (flag, value)]
+
     def prepared_python(self, libraries: Iterable[str]) -> str | None:
         """The command that starts its Python. An emulated stack first fetches these libraries."""
         if self.emulate is None:

@@ -64,6 +64,8 @@ class Fault:
     files: dict[str, str] = field(default_factory=dict)  # "reproducer", "report", "notebook" and "tensors"
     proof: str = ""  # what the reproducer printed as it failed; empty if it did not fail
     known_case: dict[str, str] | None = None
+    libraries: list[str] = field(default_factory=list)  # those that the book's emulator gave it to
+    doubt: str = ""  # why it does not count, on an emulator
 
     @property
     def has_value(self) -> bool:

@@ -68,6 +68,8 @@ def _chapter_parts(fault: Fault, recipe: dict[str, Any]) -> dict[str, Any]:
         "device_error": DEVICE_WORDS,
         "sizes": sizes,
         "axis": axis,
+        "control": edge and {**searched, edge.axis: edge.last_good},
+        "libraries": fault.libraries,
         "held": {other: size for other, size in searched.items() if other != axis},
         "smallest": edge.smallest_valid if edge else fault.sizes.get(axis or "", 1),
         "settings": setting_lines(recipe),

@@ -12,32 +12,37 @@ from casebook.hunt.faults import Fault
 from casebook.hunt.handover import case_name, hand_over
 from casebook.hunt.known import known_case
 from casebook.hunt.reproducing import plain_reproducer, write_reproducer
-from casebook.hunt.script import read_script
+from casebook.hunt.script import libraries_for, read_script
 from casebook.hunt.shrinking import Shrinker
 from casebook.hunt.summary import Hunt
 from casebook.hunt.watching import Session
 from casebook.link import Link
 from casebook.problems import CasebookError
 from casebook.records import StackFacts
+from casebook.safeguards import NO_REPLAY
 from casebook.stack import Stack, inspect_stack
+from casebook.stacks_file import NamedStack
 from casebook.terminal import progress
 from casebook.worker.hunt.probes import cut_saved_inputs
 
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
+_SCRIPT_SECONDS = 300
 
 
 def hunt(
-    script: Path, arguments: list[str], python: str | None, device: str, out: Path | None, seconds: float, echo: TextIO
+    script: Path, arguments: list[str], chosen: NamedStack, out: Path | None, seconds: float | None, echo: TextIO
 ) -> Hunt:
     """What the script prints goes to `echo`."""
     source, cases = read_script(script), all_cases()
     out = out or Path("hunts", f"{script.stem}-{datetime.now():%Y%m%d-%H%M%S}")
     _require_writable(out)
+    python, device = chosen.prepared_python(libraries_for(script) if chosen.emulate else []), chosen.device
     link = Link(python, ["torch"], _NO_GPUS if device == "cpu" else {})
     with contextlib.closing(link):
         found = inspect_stack(python, device, link)
         facts = StackFacts(**found.facts)
-        stack = Stack(python, found.devices[0], link=link)
+        stack = Stack(python, found.devices[0], evidence=facts.evidence, link=link)
+        seconds = seconds or _SCRIPT_SECONDS * stack.patience
         progress(f"Watching {script} on {facts.label}, for up to {seconds:g} s.")
         with contextlib.closing(Session(stack, script, source, echo)) as session:
             watched = session.run(arguments, seconds)
@@ -48,7 +53,9 @@ def hunt(
                 progress("\nStopped. Keeping what was found.")
                 for fault in watched.faults:
                     _keep_unfinished(fault, facts, cases, out)
-    result = Hunt(facts, watched, ["--python", python] if python else [])
+    watched.unconfirmed = [fault for fault in watched.faults if fault.doubt]
+    watched.faults = [fault for fault in watched.faults if not fault.doubt]
+    result = Hunt(facts, watched, chosen.flags, python)
     if watched.faults:
         out.mkdir(parents=True, exist_ok=True)
         (out / "hunt.json").write_text(json.dumps(result.as_json(), indent=2) + "\n")
@@ -72,6 +79,9 @@ def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, case
         if fault.replayed:
             shrinker.shrink()
             shrinker.experiment()
+        fault.doubt = shrinker.doubt
+        if fault.doubt:
+            return
         tensors = None
         if fault.saved and fault.replayed:
             tensors = stack.probe(cut_saved_inputs, recipe=fault.recipe, sizes=fault.sizes, saved=fault.saved).value
@@ -81,11 +91,14 @@ def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, case
         hand_over(fault, reproducer, tensors, facts, _folder_for(fault, cases, out))
     else:
         fault.remarks.append("This call cannot be replayed alone, so there is no reproducer.")
+        fault.doubt = NO_REPLAY if facts.emulator else ""
     fault.known_case = known_case(fault, cases, facts)
 
 
 def _keep_unfinished(fault: Fault, facts: StackFacts, cases: list[Case], out: Path) -> None:
-    if fault.recipe and not fault.files:
+    if facts.emulator and not fault.files:
+        fault.doubt = fault.doubt or "Ctrl-C came before it was confirmed"
+    elif fault.recipe and not fault.files:
         fault.remarks.append("Ctrl-C cut the search short.")
         fault.sizes, fault.values = fault.sizes or fault.recipe["sizes"], fault.values.replace("saved", "random")
         hand_over(fault, plain_reproducer(fault), None, facts, _folder_for(fault, cases, out))

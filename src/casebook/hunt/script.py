@@ -2,10 +2,13 @@
 
 import ast
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from casebook.problems import CasebookError
+
+_LEADS_TO = {"miopen": rb"[Cc]onv\w*[123]d|LSTM|GRU|RNN", "rocsolver": rb"linalg\.|cholesky|inverse"}
 
 
 def read_script(script: Path) -> bytes:
@@ -31,6 +34,12 @@ def files_to_send(script: Path) -> dict[str, bytes]:
                 waiting += [found for found in [script.parent / f"{module}.py"] if found.is_file()]
                 waiting += sorted(package.rglob("*.py")) if package.is_dir() else []
     return files
+
+
+def libraries_for(script: Path) -> list[str]:
+    """What the emulator should fetch before the script's time starts. It fetches any other on first use."""
+    source = b"".join(files_to_send(script).values())
+    return ["hipblaslt", "rocblas", *(library for library, words in _LEADS_TO.items() if re.search(words, source))]
 
 
 def _imported(source: bytes) -> Iterator[str]:

@@ -3,11 +3,12 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from casebook.hunt.faults import FLOATS, AxisEdge, Experiment, Fault, largest_tensor, place_in_output, tensor_specs
 from casebook.hunt.watching import DEVICE_ERROR
+from casebook.safeguards import NO_REPLAY, doubt_about_fault
 from casebook.search import Rate, Search, runs_to_rule_out, search
 from casebook.stack import Outcome, Stack
 from casebook.terminal import progress
@@ -26,12 +27,14 @@ class Shrinker:
         self._folder = folder  # the session's, on the stack's machine
         assert fault.recipe
         self._stack, self._fault, self._recipe, self._vendor = stack, fault, fault.recipe, vendor
+        self._failure: Outcome | None = None  # the script's call, replayed alone
+        self._passes: list[Outcome] = []
 
     def replay(self, variation: dict[str, Any], fresh: bool = False, **options: Any) -> Outcome:
         fault = self._fault
         variation = {"values": fault.values, **variation}
         options = {"tries": fault.tries, **options}
-        return self._stack.probe(
+        outcome = self._stack.probe(
             replay_call,
             fresh=fresh,
             recipe=self._recipe,
@@ -40,6 +43,16 @@ class Shrinker:
             folder=self._folder,
             options=options,
         )
+        if outcome.ok and not outcome.get("failures") and "device" not in variation:
+            self._passes.append(replace(outcome, value=None))
+        return outcome
+
+    @property
+    def doubt(self) -> str:
+        """Why the fault does not count, if the stack is emulated and it does not."""
+        if self._stack.evidence != "emulated":
+            return ""
+        return doubt_about_fault(self._failure, self._passes) if self._failure else NO_REPLAY
 
     def fails(self, outcome: Outcome) -> bool | None:
         """None where there is no telling, as at a size that the operator does not take."""
@@ -56,6 +69,9 @@ class Shrinker:
         fault.sizes = dict(self._recipe["sizes"])
         first = self.replay({}, fresh=True, tries=_MOST_TRIES, seconds=10.0)
         fault.replayed = bool(self.fails(first))
+        self._failure = first if fault.replayed else None
+        if first.activity:
+            fault.libraries = sorted({name.lower() for names in first.activity.on_amd.values() for name in names})
         if not fault.replayed:
             outcome = (
                 f"was right in all of {first.get('runs'):,} tries" if first.ok else f"gave no answer ({first.reason})"
@@ -72,7 +88,8 @@ class Shrinker:
                 fault.remarks.append(f"On the same inputs it comes and goes, as a race does: {fault.rate}.")
 
     def shrink(self) -> None:
-        fault, deadline = self._fault, time.monotonic() + _SEARCH_SECONDS
+        seconds = _SEARCH_SECONDS * self._stack.patience
+        fault, deadline = self._fault, time.monotonic() + seconds
         for axis in list(fault.sizes):
             if fault.sizes[axis] > 1:
                 progress(f"  reducing {axis} from {fault.sizes[axis]:,}")
@@ -80,7 +97,7 @@ class Shrinker:
         fault.shrunk = True
         fault.edges.sort(key=lambda edge: edge.last_good == 1)  # an axis of one has no layout, so that says little
         if time.monotonic() > deadline:
-            fault.remarks.append(f"The search was stopped after {_SEARCH_SECONDS:g} s, so smaller sizes may fail too.")
+            fault.remarks.append(f"The search was stopped after {seconds:g} s, so smaller sizes may fail too.")
         # Rounding piles up by degrees, along a sum. An error that is gross at its very first size, or that leaps in
         # at some row, is something else.
         leaps = any(
@@ -101,6 +118,8 @@ class Shrinker:
             fresh = "settings" in variation
             outcome = self.replay(variation, fresh=fresh)
             failed = True if outcome.get("failures") or outcome.status == "crashed" else self.fails(outcome)
+            if "device" not in variation and outcome.activity and not (failed or outcome.activity.ran_a_kernel):
+                failed = None  # the CPU stood in, and cannot vouch for a card
             result: Any = {True: "fails", False: "right", None: "cannot run"}[failed]
             self._fault.experiments.append(Experiment(change, result, variation, advice))
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from casebook.hunt.faults import Fault, spell_sizes
 from casebook.hunt.watching import Watched
-from casebook.records import StackFacts
+from casebook.records import Operators, StackFacts
+from casebook.terminal import emulator_lines
+from casebook.worker.hunt.ledger import ON_CPU
 
 _MOST_LINES = 12
 
@@ -17,6 +19,7 @@ class Hunt:
     stack: StackFacts
     watched: Watched
     stack_options: list[str]  # how `casebook run` would name the same stack
+    python: str | None  # the command that started it
 
     @property
     def problem(self) -> str | None:
@@ -24,6 +27,10 @@ class Hunt:
         watched = self.watched
         if watched.faults:
             return None
+        if watched.unconfirmed:
+            return "A call went wrong on the emulator, but that could not be confirmed as a fault of AMD's kernels."
+        if lacks := watched.tally.get("lacks"):
+            return f"The emulator lacks {', '.join(lacks)}, so it cannot vouch for this script."
         if watched.ending != "finished":
             return watched.account
         if not watched.tally["calls"]:
@@ -31,7 +38,14 @@ class Hunt:
                 "The script ran no torch operator, so there was nothing to check. "
                 "Work in its own threads or in other processes, as under torchrun, is not watched."
             )
+        if self.operators and not self.operators.on_amd:
+            return "None of the script's operators ran on AMD's kernels, so the emulator says nothing of it."
         return None if watched.tally["checked"] else "None of the script's operators could be checked."
+
+    @property
+    def operators(self) -> Operators | None:
+        counts = self.watched.tally.get("operators")
+        return Operators(**counts) if counts else None
 
     @property
     def exit_status(self) -> int:
@@ -42,7 +56,9 @@ class Hunt:
         return {
             "format": self.stack.format,
             "stack": self.stack.model_dump(),
+            "evidence": self.stack.evidence,
             "faults": [_fault_as_json(fault) for fault in watched.faults],
+            "unconfirmed": [_fault_as_json(fault) | {"doubt": fault.doubt} for fault in watched.unconfirmed],
             **watched.tally,
             "script": {"ending": watched.ending, "account": watched.account},
             "problem": self.problem,
@@ -57,8 +73,11 @@ class Hunt:
                 f"Checked {tally['checked']:,} of {tally['calls']:,} calls, "
                 f"which covers {tally['distinct_checked']:,} of {tally['distinct']:,} distinct ones."
             )
-        unchecked = [f"{row['op']}, {_calls(row['calls'])}: {row['reason']}" for row in tally["unchecked"]]
+        rows = [row for row in tally["unchecked"] if row["reason"] != ON_CPU]  # those have a line of their own
+        unchecked = [f"{row['op']}, {_calls(row['calls'])}: {row['reason']}" for row in rows]
+        doubted = [f"{fault.headline} ({fault.summary}), but {fault.doubt}" for fault in watched.unconfirmed]
         rough = [f"{row['op']} at {row.get('location', 'an unknown line')}: {row['summary']}" for row in tally["rough"]]
+        lines += _listed("Inconclusive:", doubted)
         lines += _listed("Not checked:", unchecked)
         lines += _listed("Lost a little precision, too little to count as a fault:", rough)
         if self.stack.vendor != "cpu" and tally["calls"] and not tally.get("used_gpu"):
@@ -66,8 +85,10 @@ class Hunt:
         count = len(watched.faults)
         if count or tally["checked"]:
             found = f"{count} fault{'s' * (count > 1)} found" if count else "no fault found"
+            found += " in what AMD's kernels ran" if self.operators and not count else ""
             control = " This is not a ROCm result." if self.stack.is_control else ""
             lines.append(f"{self.stack.label}: {found}{' so far' if self.problem else ''}.{control}")
+        lines += emulator_lines(self.stack, self.operators)
         return "\n".join(lines).strip("\n")
 
     def _fault_lines(self, fault: Fault) -> list[str]:
@@ -86,7 +107,11 @@ class Hunt:
             rows.append(("known case", [f"{case['case']}: {case['title']}", case["workaround"], case["caveat"]]))
         if fault.files:
             proof = f"run once: {fault.proof}" if fault.proof else "not proven: it has not been seen to fail"
-            rows += [("reproducer", [fault.files["reproducer"], proof]), ("bug report", [fault.files["report"]])]
+            script = fault.files["reproducer"]
+            again = (
+                f"on the emulator: {self.python} {shlex.quote(script)}" if self.stack.emulator and self.python else ""
+            )
+            rows += [("reproducer", [script, proof, again]), ("bug report", [fault.files["report"]])]
             if "tensors" in fault.files:
                 warning = (
                     "Random values do not show the fault, so these are from your script. Look before you share them."

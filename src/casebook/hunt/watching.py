@@ -31,6 +31,7 @@ class Watched:
     ending: Ending = "finished"
     account: str = "The script ran to its end."
     faults: list[Fault] = field(default_factory=list)
+    unconfirmed: list[Fault] = field(default_factory=list)  # what an emulator's own bug would explain as well
     tally: dict[str, Any] = field(default_factory=lambda: _NO_CALLS | {"unchecked": [], "rough": []})
 
 
@@ -110,9 +111,10 @@ class Session:
         elif outcome.get("error"):
             line = f" at {self._script.name}:{outcome.get('line')}" if outcome.get("line") else ""
             error = outcome.get("error").splitlines()[0]
-            if (raised := self._kinds.get(outcome.get("raised_in"))) and DEVICE_ERROR.match(outcome.get("error")):
+            raised = None if error.startswith("Unsupported: ") else self._kinds.get(outcome.get("raised_in"))
+            if raised and DEVICE_ERROR.match(outcome.get("error")):
                 self._blame(raised, "error", error, outcome.get("error"))
-            itself = "" if self.watched.faults else " by itself"
+            itself = "" if self.watched.faults or self.watched.tally.get("lacks") else " by itself"
             self._end("failed", f"The script failed{itself}{line}: {error}")
         elif status:
             self._end("failed", f"The script ended with exit status {status}.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from casebook.worker.emulators import own_emulator
 from casebook.worker.hunt.allowance import Allowance, smoothed, squared_response
 from casebook.worker.hunt.axes import PRODUCTS, RECURRENT, SUMMED, Axes, axes_of, is_elementwise, norm_power
 from casebook.worker.hunt.call import Call, Uncheckable, tensors_in
@@ -48,7 +49,7 @@ def before_running(call: Call) -> Call:
             if size * 2 > free_bytes(torch.device("cpu")):
                 raise Uncheckable("there is no memory for a copy of what it overwrites")
             return tensor.detach().to("cpu", copy=True)
-        return tensor.detach().clone()
+        return tensor.detach().clone().to(tensor.device)  # on the emulator, an unobserved copy is the CPU's
 
     return call.map(keep) if targets else call
 
@@ -80,7 +81,7 @@ def judge(call: Call, outputs: dict[str, Any], pictures: bool = False, allowance
         raise Uncheckable("it normalises so few values that little but rounding is left")
     device = next((t.device for t in [*outputs.values(), *(t for _, t in call.tensors())] if t.is_cuda), None)
     # torch holds a lock around a recurrent layer on the GPU, so a second one there would wait for ever.
-    cpu_only = _STEPS.fullmatch(call.family) or re.fullmatch(RECURRENT, call.family)
+    cpu_only = _STEPS.fullmatch(call.family) or re.fullmatch(RECURRENT, call.family) or own_emulator()
     on_device = device and comparison.elements > _SMALL and not cpu_only
     grade = comparison.on_device(device) if on_device else comparison.whole(torch.device("cpu"))
     if grade.ratio > 1 and writes_twice(call):

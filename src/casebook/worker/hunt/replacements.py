@@ -16,6 +16,7 @@ from casebook.worker.hunt.call import family_of, resolve
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.linalg", "torch.fft", "torch.special")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_EMULATOR_FOLDER = os.path.join("casebook", "emulator", "")  # its functions stand for a GPU build's own
 _REAL_KERNEL = re.compile(r"aten/.*/(CPU|CUDA|Autograd\w*|Autocast\w*|Composite\w+|BackendSelect|ADInplaceOrView|)")
 _seen = (0, False)
 
@@ -61,5 +62,6 @@ def holder_of(namespace: str) -> Any:
 
 def _is_foreign(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
-        return not value.__code__.co_filename.startswith(_TORCH_FOLDER)
+        file = value.__code__.co_filename
+        return not file.startswith(_TORCH_FOLDER) and _EMULATOR_FOLDER not in file
     return callable(value) and type(value).__module__.split(".")[0] not in ("builtins", "torch", "pybind11_builtins")

@@ -104,6 +104,7 @@ def watch_script(
         ending = _run_as_main(script, arguments)
     done.set()
     beat.join()
+    watch.ledger.enter()
     tell({"tally": watch.tally()})
     error = ending.pop("exception", None)
     return {**ending, "raised_in": watch.raised[1] if watch.raised and watch.raised[0] is error else None}

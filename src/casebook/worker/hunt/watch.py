@@ -13,9 +13,11 @@ import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from casebook.worker.emulators import own_emulator
 from casebook.worker.hunt.axes import has_rule
 from casebook.worker.hunt.call import Call, Uncheckable, family_of, resolve, tensors_in, unobserved
 from casebook.worker.hunt.judging import FAULTS, before_running
+from casebook.worker.hunt.ledger import Ledger
 from casebook.worker.hunt.places import Places
 from casebook.worker.hunt.recipe import current_settings, describe
 from casebook.worker.hunt.referee import share_through, verdict_on
@@ -77,6 +79,7 @@ class Watch(TorchDispatchMode):
         self._started, self._checking, self._checking_repeats = time.monotonic(), 0.0, 0.0
         self._rough: dict[str, dict[str, Any]] = {}
         self._faulty: set[str] = set()
+        self.ledger = Ledger()
         self.paused = False
         self.first_fault_at: float | None = None
         self.raised: tuple[BaseException, int] | None = None
@@ -172,10 +175,14 @@ class Watch(TorchDispatchMode):
         prepared = self._attempt(kind, self._prepare, kind, args, kwargs)
         known = len(self._faulty), self._random_calls
         before_run = time.monotonic()
-        result = self._run(kind, _waited_for(operator), args, kwargs)
+        try:
+            result = self._run(kind, _waited_for(operator), args, kwargs)
+        finally:
+            if off_kernels := self.ledger.enter():
+                kind.reason, kind.due = off_kernels, float("inf")
         started += time.monotonic() - before_run
         # Inside a function, an operator may have been random, or have been blamed already.
-        if prepared and known == (len(self._faulty), self._random_calls):
+        if prepared and not off_kernels and known == (len(self._faulty), self._random_calls):
             self._attempt(kind, self._check, kind, prepared, result)
         self._random_calls += kind.reason == RANDOM
         seconds = time.monotonic() - started
@@ -187,6 +194,7 @@ class Watch(TorchDispatchMode):
     def _attempt(self, kind: _Kind, step: Callable[..., Any], *arguments: Any) -> Any:
         """Nothing that goes wrong in a check may reach the script."""
         self.paused, self._running[1] = True, kind.number
+        self.ledger.enter()
         try:
             return step(*arguments)
         except Exception as error:
@@ -196,6 +204,7 @@ class Watch(TorchDispatchMode):
                 torch.cuda.empty_cache()
             return None
         finally:
+            self.ledger.skip()
             self.paused, self._running[1] = False, 0
 
     def _prepare(self, kind: _Kind, args: Any, kwargs: Any) -> list[tuple[int | None, Call, Call]]:
@@ -285,6 +294,7 @@ class Watch(TorchDispatchMode):
             "used_gpu": torch.cuda.is_initialized(),
             "unchecked": [{"op": op, "reason": why, "calls": calls} for (op, why), calls in unchecked.most_common()],
             "rough": list(self._rough.values()),
+            **self.ledger.totals(),
         }
 
 
@@ -307,7 +317,8 @@ def _name_of(schema: Any) -> str:
 
 
 def _other_modes() -> int:
-    return int(torch._C._len_torch_dispatch_stack())
+    """The emulator's mode stands for hardware, and does not count."""
+    return int(torch._C._len_torch_dispatch_stack()) - bool(own_emulator())
 
 
 def _waited_for(operator: Any) -> Any:

@@ -1,0 +1,81 @@
+"""A hunt's rules on an emulator. A stand-in says that AMD's kernels ran `mm`, and the CPU all else."""
+
+import json
+
+import pytest
+
+STAND_IN = """
+import os, sys, torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+class Unsupported(Exception):
+    pass
+
+def nothing():
+    return {"on_amd": {}, "on_cpu": {}, "kernels": [], "lacks": []}
+
+class Emulator(TorchDispatchMode):
+    facts = {"target": "gfx1201", "card": "Card", "rocm": "7.2.4", "origin": "Debian", "libraries": {"rocBLAS": "1-1"}}
+    done = nothing()
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def take_activity(self):
+        done, self.done = self.done, nothing()
+        return done
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        out, name = operator(*args, **(kwargs or {})), operator.overloadpacket.__name__
+        if name == "mm":
+            self.done["on_amd"]["mm"] = {"rocBLAS": 1}
+        elif name == "exp":
+            self.done["on_cpu"]["exp"] = 1
+        DAMAGE
+        return out
+
+sys.modules["casebook_emulator"] = Emulator().__enter__()
+"""
+PRODUCT = "import torch\ntorch.randn(64, 8).exp() @ torch.randn(8, 4)"
+SWALLOWS = PRODUCT + "\ntry:\n    torch.ones(3, 3) @ torch.ones(3, 3)\nexcept Exception:\n    pass"
+LACK = "if name == 'mm' and len(out) == 3: self.done['lacks'].append('v_foo'); raise Unsupported('v_foo')"
+
+
+@pytest.fixture
+def hunt_emulated(casebook, python_with, tmp_path):
+    def run(script, damage="pass", *options):
+        (tmp_path / "script.py").write_text(script)
+        python = python_with(STAND_IN.replace("DAMAGE", damage))
+        return casebook("hunt", "script.py", "--python", python, *options, cwd=tmp_path)
+
+    return run
+
+
+def test_an_all_clear_covers_only_what_amds_kernels_ran(hunt_emulated):
+    done = hunt_emulated(PRODUCT, "if name == 'exp': out += 1")
+    assert done.returncode == 0 and "Checked 1 of" in done.stdout and "no fault found in what AMD's" in done.stdout
+    assert "On AMD's kernels: mm (rocBLAS).\nOn the CPU, which clears nothing: exp." in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "damage", "problem"),
+    [
+        ("import torch\ntorch.ones(3).exp()", "pass", "ran on AMD's kernels"),
+        (SWALLOWS, LACK, "lacks v_foo"),
+        (PRODUCT, "if name == 'mm': out += 100", "could not be confirmed"),
+        (PRODUCT, "if name == 'mm' and len(out) > 1: os.abort()", "could not be confirmed"),
+    ],
+    ids=["nothing on AMD", "a lack", "no control", "the emulator dies"],
+)
+def test_what_the_emulator_cannot_vouch_for(hunt_emulated, script, damage, problem):
+    done = hunt_emulated(script, damage, "--json")
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["faults"], found["evidence"]) == (2, [], "emulated") and problem in found["problem"]
+
+
+def test_a_fault_with_a_control_counts_and_its_files_say_emulated(hunt_emulated, tmp_path):
+    done = hunt_emulated(PRODUCT, "if name == 'mm': out[40:] = 7", "--out", "out")
+    assert done.returncode == 1 and "right at 40, fails at 41" in done.stdout and "on the emulator: env" in done.stdout
+    assert "No GPU ran this" in (tmp_path / "out/mm-float32/report.md").read_text()
+    assert 'libraries = ["rocblas"]' in (tmp_path / "out/mm-float32/mm-float32.toml").read_text()
