@@ -350,10 +350,11 @@ def test_emulated_runs_have_their_own_rows_and_never_overrule_a_card(make_run, t
     evidence = Evidence(all_cases(), load_runs([tmp_path])[0])
     assert [(row.arch, row.cells[MLP].verdict) for row in evidence.measured] == [("gfx1200", "clean")]
     assert (len(evidence.emulated), evidence.controls) == (4, [])
-    both = "AMD's kernels, emulated (gfx1200, Debian's build of ROCm 7.2.4): reproduced in addmm."
+    both = "AMD's kernels, emulated (gfx1200, Debian's build of ROCm 7.2.4): reproduced."
     assert picked(evidence, "gfx1200", "7.2.4") == ["not affected", "measured", both]
     assert picked(evidence, "gfx1151", "9.9.9")[:2] == ["affected", "emulated"]
     assert picked(evidence, "gfx1100", "9.9.9")[:2] == ["right when emulated", "emulated"]
+    assert picked(evidence, "gfx1100", "9.9.9")[2].endswith("clean in addmm.")
     assert picked(evidence, "gfx1201", "7.2.0")[:2] == ["affected", "inferred"]
 
 

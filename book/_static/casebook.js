@@ -78,7 +78,7 @@
   const BASES = {
     measured: "measured in a run",
     reported: "reported upstream",
-    emulated: "emulated, not seen on a card",
+    emulated: "emulated; no card has run this pair",
     inferred: "inferred from upstream's reports",
   };
 

@@ -45,7 +45,7 @@ def picker_script(evidence: Evidence) -> str:
     for row in evidence.emulated:
         for name, cell in row.cells.items():
             if cell.verdict in ("reproduced", "clean") and not cell.partial:
-                ran = f" in {', '.join(row.ran[name])}" if row.ran[name] else ""
+                ran = f" in {', '.join(row.ran[name])}" if row.ran[name] and cell.verdict == "clean" else ""
                 emulated[row.arch, row.rocm, name].append((cell.verdict, f"{row.label}: {cell.verdict}{ran}."))
     gpus = {arch: [*target.supported, *target.others] for arch, target in products.targets.items()}
     gpus |= {arch: [] for arch, _, _ in sorted([*known, *emulated]) if arch and arch not in gpus}
