@@ -22,7 +22,6 @@ from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from casebook.emulator import Unsupported
 from casebook.worker.oracle import HEADROOM, judge
@@ -249,12 +248,12 @@ def try_call(call: Call) -> tuple[str, str]:
         {"hipBLASLt": "cublaslt", "rocBLAS": "cublas", None: "default"}[call.blas]
     )
     os.environ["DISABLE_ADDMM_CUDA_LT"] = str(int(call.blas == "rocBLAS"))
-    activity = _get_current_dispatch_mode().activity
+    activity = sys.modules["casebook_emulator"].activity
     activity.take()
     try:
         results = evaluate(call, Tensor.cuda)
     except Unsupported as error:
-        return "inconclusive", str(error)
+        return "inconclusive", str(error).splitlines()[0]
     except Exception as error:
         return "wrong", f"{type(error).__name__}: {error}"
     done = activity.take()

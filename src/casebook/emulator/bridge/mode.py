@@ -73,7 +73,7 @@ class Bridge(TorchDispatchMode):
 
     def __init__(self, activity: Activity, routes: Mapping[str, Route], randomness: DeviceRandomness) -> None:
         super().__init__()
-        self.activity, self._routes, self._randomness = activity, routes, randomness
+        self._activity, self._routes, self._randomness = activity, routes, randomness
         self._operators: dict[Any, _Operator] = {}
         self._card = threading.RLock()  # the libraries' handles and workspaces serve one call at a time
 
@@ -126,7 +126,7 @@ class Bridge(TorchDispatchMode):
         else:
             result = operator(*args, **kwargs)
         if known.computes:
-            self.activity.ran_on_cpu(known.family)
+            self._activity.ran_on_cpu(known.family)
         return result
 
     def _run_parts(self, operator: Any, args: Any, kwargs: Any) -> Any:
