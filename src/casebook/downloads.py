@@ -1,6 +1,5 @@
-"""Files that a chapter needs from the internet: cached, checked and announced."""
+"""Files that a chapter or the emulator needs from the internet: cached, checked and announced."""
 
-import os
 import shutil
 import sys
 import warnings
@@ -12,6 +11,9 @@ from urllib.parse import unquote, urlsplit
 import remotezip
 import requests
 from filelock import FileLock
+from tqdm import tqdm
+
+from casebook.cache import cache_folder
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # in a notebook, its progress bar asks for widgets that we do not use
@@ -46,10 +48,6 @@ class Download:
         return f"{self.name}{within} ({self.size / 1e6:,.1f} MB)"
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("CASEBOOK_CACHE") or pooch.os_cache("rocm-casebook"))
-
-
 def fetch(download: Download, large_downloads: bool = False) -> Path:
     """The path of the file, downloaded if the cache lacks it. Raises Unavailable."""
     if download.size > LARGE and not large_downloads:
@@ -65,7 +63,9 @@ def fetch(download: Download, large_downloads: bool = False) -> Path:
             with remotezip.RemoteZip(url, timeout=_TIMEOUT) as archive, open(output, "wb") as file:
                 shutil.copyfileobj(archive.open(download.member), file, 1 << 20)
         else:
-            pooch.HTTPDownloader(timeout=_TIMEOUT, chunk_size=1 << 20)(url, output, None)
+            # The bar shows only on a terminal.
+            with tqdm(total=download.size or 1, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+                pooch.HTTPDownloader(progressbar=bar, timeout=_TIMEOUT, chunk_size=1 << 20)(url, output, None)
 
     folder = cache_folder() / download.sha256[:16]
     pooch.get_logger().setLevel("WARNING")  # its own announcement names the home folder

@@ -1,0 +1,5 @@
+"""Runs AMD's own libraries and their kernels on a CPU. book/manual/emulator.md says what is real and what is assumed."""
+
+from casebook.emulator.activity import Unsupported
+
+__all__ = ["Unsupported"]

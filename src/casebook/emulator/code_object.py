@@ -1,0 +1,149 @@
+"""AMDGPU code objects: the ELF files that hold kernels. The format is in https://llvm.org/docs/AMDGPUUsage.html."""
+
+import ctypes
+import io
+import mmap
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgpack
+import zstandard
+from elftools.elf.elffile import ELFFile
+
+_BUNDLE, _COMPRESSED_BUNDLE, _ELF = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB", b"\x7fELF"
+_COMPRESSED_HEADERS = {2: struct.Struct("<6xHII8x"), 3: struct.Struct("<6xHQQ8x")}
+_DESCRIPTOR = struct.Struct("<III4xq24xIIH")
+_METADATA_NOTE = 32
+_ABSOLUTE, _RELATIVE = 3, 13  # R_AMDGPU_ABS64 and R_AMDGPU_RELATIVE64
+
+
+class UnknownFormat(Exception):
+    """Names what cannot be read."""
+
+
+class Argument(NamedTuple):
+    offset: int
+    size: int
+    kind: str  # the runtime fills in those that start with "hidden_"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    entry: int
+    lds_bytes: int
+    scratch_bytes: int
+    resources1: int
+    resources2: int
+    properties: int
+    arguments: tuple[Argument, ...]
+    argument_bytes: int
+    most_threads: int
+    vector_registers: int
+
+    @property
+    def lanes(self) -> int:
+        return 32 if self.properties >> 10 & 1 else 64
+
+
+def code_at(address: int, target: str) -> bytes | None:
+    """The code object for `target` in an image that a library has in memory. HIP is not told its length."""
+    head = ctypes.string_at(address, 32)
+    if head.startswith(_ELF):
+        header = ctypes.string_at(address, 64)
+        table, entry_size, count = struct.unpack_from("<Q10xHH", header, 40)
+        return ctypes.string_at(address, table + entry_size * count)
+    if head.startswith(_COMPRESSED_BUNDLE):
+        return code_in(ctypes.string_at(address, _compressed_header(head).unpack_from(head)[1]), target)
+    if head.startswith(_BUNDLE):
+        return _unbundle(memoryview((ctypes.c_char * 2**40).from_address(address)), target)
+    raise UnknownFormat("kernels that are kept outside their library, as in a kpack archive")
+
+
+def code_in(data: bytes, target: str) -> bytes | None:
+    """The code object for `target` in a file's contents: itself, or a part of a clang offload bundle."""
+    if data.startswith(_COMPRESSED_BUNDLE):
+        header = _compressed_header(data)
+        is_zstd, packed_size, size = header.unpack_from(data)
+        packed = data[header.size : packed_size]
+        data = (
+            zstandard.ZstdDecompressor(max_window_size=1 << 31).decompress(packed, size)
+            if is_zstd
+            else zlib.decompress(packed)
+        )
+    if data.startswith(_BUNDLE):
+        return _unbundle(memoryview(data), target)
+    if data.startswith(_ELF):
+        return data
+    raise UnknownFormat(f"code objects that start with {data[:4]!r}")
+
+
+def _compressed_header(data: bytes) -> struct.Struct:
+    version = int.from_bytes(data[4:6], "little")
+    if version not in _COMPRESSED_HEADERS:
+        raise UnknownFormat(f"compressed bundles of version {version}")
+    return _COMPRESSED_HEADERS[version]
+
+
+def _unbundle(bundle: memoryview, target: str) -> bytes | None:
+    parts, position = {}, 32
+    for _ in range(struct.unpack_from("<Q", bundle, 24)[0]):
+        start, size, name_size = struct.unpack_from("<QQQ", bundle, position)
+        position += 24 + name_size
+        name = bytes(bundle[position - name_size : position]).decode()
+        parts[name[name.find("gfx") :].split(":")[0]] = slice(start, start + size)
+    part = parts.get(target) or parts.get(f"{target[:-2]}-generic")
+    return bytes(bundle[part]) if part else None
+
+
+class CodeObject:
+    """One code object, laid out in memory as a card's loader would."""
+
+    def __init__(self, elf: bytes) -> None:
+        self._elf = ELFFile(io.BytesIO(elf))
+        self._symbols = self._elf.get_section_by_name(".dynsym")
+        self._index = self._elf.get_section_by_name(".gnu.hash") or self._elf.get_section_by_name(".hash")
+        if not self._index:
+            raise UnknownFormat("code objects that are not linked")
+
+    def kernel(self, name: str) -> Kernel | None:
+        symbol = self._index.get_symbol(f"{name}.kd")
+        if symbol is None:
+            return None
+        place = symbol["st_value"]
+        lds, scratch, _, entry, *registers = _DESCRIPTOR.unpack_from(self.image, place)
+        facts = self._metadata[f"{name}.kd"]
+        arguments = tuple(Argument(it[".offset"], it[".size"], it[".value_kind"]) for it in facts.get(".args", []))
+        sizes = facts[".kernarg_segment_size"], facts[".max_flat_workgroup_size"], facts[".vgpr_count"]
+        return Kernel(name, place + entry, lds, scratch, *registers, arguments, *sizes)  # type: ignore[call-arg]
+
+    @cached_property
+    def image(self) -> mmap.mmap:
+        segments = list(self._elf.iter_segments("PT_LOAD"))
+        image = mmap.mmap(-1, max(segment["p_vaddr"] + segment["p_memsz"] for segment in segments), mmap.MAP_PRIVATE)
+        for segment in segments:
+            image[segment["p_vaddr"] : segment["p_vaddr"] + segment["p_filesz"]] = segment.data()
+        table = self._elf.get_section_by_name(".rela.dyn")
+        for relocation in table.iter_relocations() if table else ():
+            if relocation["r_info_type"] not in (_ABSOLUTE, _RELATIVE):
+                raise UnknownFormat(f"relocations of type {relocation['r_info_type']}")
+            target = self._symbols.get_symbol(relocation["r_info_sym"])["st_value"] + relocation["r_addend"]
+            struct.pack_into("<Q", image, relocation["r_offset"], address_of(image) + target)
+        return image
+
+    @cached_property
+    def _metadata(self) -> dict[str, dict[str, Any]]:
+        kernels: dict[str, dict[str, Any]] = {}
+        for section in self._elf.iter_sections("SHT_NOTE"):
+            for note in section.iter_notes():
+                if note["n_type"] == _METADATA_NOTE:
+                    listed = msgpack.unpackb(note["n_descdata"], strict_map_key=False, use_list=False)
+                    kernels |= {kernel[".symbol"]: kernel for kernel in listed.get("amdhsa.kernels", ())}
+        return kernels
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))

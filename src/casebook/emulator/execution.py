@@ -1,0 +1,175 @@
+"""Executes one launch: every workgroup, on all cores. The launch ABI is from https://llvm.org/docs/AMDGPUUsage.html."""
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+from casebook.emulator.activity import Triple
+from casebook.emulator.cards import Card
+from casebook.emulator.code_object import Kernel, address_of
+from casebook.emulator.program import Program, cores, instructions
+
+_U64 = ctypes.c_uint64
+_Translate, _Compile = ctypes.CFUNCTYPE(None, _U64), ctypes.CFUNCTYPE(None)
+_LDS_GRANULE = 512
+_DYNAMIC_STACK = 1 << 14
+_WAVES_WORTH_A_THREAD = 32
+PACKET_BYTES = 64
+
+
+class Failure(IntEnum):
+    """As in native/machine.h."""
+
+    NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED = range(9)
+
+
+class Regions(ctypes.Structure):
+    _fields_ = [("all", _U64), ("count", _U64)]
+
+
+class _Launch(ctypes.Structure):
+    """As in native/scheduler.h."""
+
+    _fields_ = [
+        ("memory", Regions),
+        *((name, _U64) for name in ("code", "scratch_bytes", "failure", "detail", "blocks", "code_bytes")),
+        ("translate", _Translate),
+        ("compile_busy_blocks", _Compile),
+        *((name, _U64) for name in ("entry", "lds_bytes", "mode")),
+        ("threads", _U64 * 3),
+        ("block", _U64 * 3),
+        ("first_scalars", ctypes.c_uint32 * 32),
+        ("group_registers", ctypes.c_int32 * 4),
+        *(
+            (name, _U64)
+            for name in ("ids_in_trap_registers", "groups_at_a_time", "next_group", "steps_run", "slow_steps")
+        ),
+    ]
+
+
+class UnknownLaunch(Exception):
+    """Names what a kernel asks of its launch that the emulator cannot give."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    threads: Triple
+    block: Triple
+    dynamic_lds: int
+
+    @cached_property
+    def grid(self) -> Triple:
+        x, y, z = (-(-threads // size) for threads, size in zip(self.threads, self.block, strict=True))
+        return x, y, z
+
+
+@dataclass(frozen=True)
+class Ending:
+    failure: Failure
+    detail: int  # an address, or an offset in the code
+    steps: int
+
+
+def hidden_argument(kind: str, shape: Shape) -> int:
+    """What the runtime puts into an argument that the caller does not see."""
+    name, axis = kind.removeprefix("hidden_")[:-2], "xyz".find(kind[-1])
+    if name == "block_count":
+        return shape.threads[axis] // shape.block[axis]
+    if name == "group_size":
+        return shape.block[axis]
+    if name == "remainder":
+        return shape.threads[axis] % shape.block[axis]
+    # The buffers for printf, malloc and the like are null, so a kernel that uses one stops.
+    return {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": shape.dynamic_lds}.get(kind, 0)
+
+
+def execute(program: Program, card: Card, shape: Shape, packet: int, memory: Regions) -> Ending:
+    """`packet` is room for the dispatch packet. The kernel's arguments follow it."""
+    kernel, image = program.kernel, program.code.image
+    groups, waves = math.prod(shape.grid), -(-math.prod(shape.block) // kernel.lanes)
+    lds = kernel.lds_bytes + shape.dynamic_lds
+    scratch = -(-kernel.scratch_bytes // 16) * 16 + _DYNAMIC_STACK * (kernel.properties >> 11 & 1)
+    if kernel.resources1 >> 12 & 15:
+        raise UnknownLaunch("kernels that start in another rounding mode than to nearest")
+    contents = struct.pack("<6H5I2Q", 0, 3, *shape.block, 0, *shape.threads, scratch, lds, 0, packet + PACKET_BYTES)
+    ctypes.memmove(packet, contents, len(contents))
+
+    launch = _Launch(memory, address_of(image), scratch, blocks=address_of(program.table), code_bytes=len(image))
+    launch.entry, launch.mode = kernel.entry, kernel.resources1 >> 12 & 255
+    launch.lds_bytes = -(-lds // _LDS_GRANULE) * _LDS_GRANULE
+    launch.threads[:], launch.block[:] = shape.threads, shape.block
+    scalars = _first_scalars(kernel, packet, scratch)
+    launch.first_scalars[: len(scalars)] = scalars
+    launch.ids_in_trap_registers = card.major >= 12
+    launch.group_registers[:] = _group_registers(kernel, card)
+    # A launch small enough to be on a card all at once may have workgroups that wait for each other.
+    launch.groups_at_a_time = min(max(groups // 4096, 1), 64)
+    launch.slow_steps = program.slow_steps
+
+    errors: list[BaseException] = []
+
+    def guarded(work: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: int) -> None:
+            try:
+                work(*arguments)
+            except BaseException as error:  # ctypes would swallow it, and unwritten output looks like a fault
+                errors.append(error)
+                launch.failure = Failure.STOPPED
+
+        return call
+
+    def compile_busy_blocks() -> None:
+        launch.slow_steps = 0
+        program.compile_busy_blocks()
+
+    launch.translate, launch.compile_busy_blocks = (
+        _Translate(guarded(program.translate)),
+        _Compile(guarded(compile_busy_blocks)),
+    )
+    run = instructions(kernel.lanes).run
+    helpers = min(cores(), groups, groups * waves // _WAVES_WORTH_A_THREAD) - 1
+    threads = [threading.Thread(target=run, args=(ctypes.byref(launch),)) for _ in range(helpers)]
+    for thread in threads:
+        thread.start()
+    run(ctypes.byref(launch))
+    for thread in threads:
+        guarded(thread.join)()
+        thread.join()
+    program.slow_steps = launch.slow_steps
+    if errors:
+        raise errors[0]
+    return Ending(Failure(launch.failure), launch.detail, launch.steps_run)
+
+
+def _first_scalars(kernel: Kernel, packet: int, scratch: int) -> list[int]:
+    """The registers that the kernel's descriptor asks for, in the order of its bits."""
+    offers = [
+        ("a descriptor of its scratch memory", None),
+        ("its dispatch packet", divmod(packet, 2**32)[::-1]),
+        ("its queue", (0, 0)),  # read only on the way to a trap
+        ("its arguments", divmod(packet + PACKET_BYTES, 2**32)[::-1]),
+        ("its dispatch's number", (0, 0)),
+        ("the address of its scratch memory", None),
+        ("the size of its scratch memory", (scratch,)),
+    ]
+    scalars: list[int] = []
+    for bit, (what, words) in enumerate(offers):
+        if kernel.properties >> bit & 1:
+            if words is None:
+                raise UnknownLaunch(f"launches that give a kernel {what}")
+            scalars += words
+    return scalars
+
+
+def _group_registers(kernel: Kernel, card: Card) -> list[int]:
+    registers, free = [], kernel.resources2 >> 1 & 31
+    for which in range(4):
+        wanted = kernel.resources2 >> 7 + which & 1 and (card.major < 12 or which == 3)
+        registers.append(free if wanted else -1)
+        free += bool(wanted)
+    return registers

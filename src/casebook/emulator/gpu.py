@@ -1,0 +1,73 @@
+"""The emulated card, as the bridge uses it."""
+
+import ctypes
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from casebook.emulator.activity import Activity
+from casebook.emulator.builds import TITLES, Build
+from casebook.emulator.cards import Card
+
+if TYPE_CHECKING:
+    from casebook.emulator.runtime import Runtime
+
+
+class Gpu:
+    """Nothing is loaded until it is needed, so the process that makes this may still fork."""
+
+    def __init__(self, card: Card, build: Build) -> None:
+        self.card, self.release, self.activity = card, build.release, Activity()
+        self._build = build
+        self._libraries: dict[str, ctypes.CDLL] = {}
+        self._turn = threading.RLock()
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the worker reports of this stack, as plain data."""
+        build = {"rocm": self.release, "origin": self._build.origin, "libraries": self._build.versions()}
+        return {"target": self.card.target, "card": self.card.name, **build}
+
+    def take_activity(self) -> dict[str, Any]:
+        return self.activity.take()
+
+    @cached_property
+    def runtime(self) -> "Runtime":
+        from casebook.emulator.runtime import Runtime
+
+        return Runtime(self.card, self._build, self.activity)
+
+    def has(self, library: str) -> bool:
+        return TITLES[library] in self._build.versions()
+
+    def library(self, name: str) -> ctypes.CDLL:
+        if name not in self._libraries:
+            from casebook.emulator.libraries import load_library
+
+            _ = self.runtime  # it must be loaded first, to be taken for the real one
+            self._libraries[name] = load_library(self._build, name, self.card, self.activity)
+        return self._libraries[name]
+
+    def allocate(self, size: int) -> int:
+        address = ctypes.c_void_p()
+        if self.runtime.hip.hipMalloc(ctypes.byref(address), ctypes.c_size_t(size)):
+            raise MemoryError(f"The emulated card is out of memory: it cannot allocate {size:,} bytes.")
+        return address.value or 0
+
+    @contextmanager
+    def using(self, memory: Iterable[tuple[int, int]]) -> Iterator[None]:
+        """Lend each (address, size) to the card for the library calls inside. Raises Unsupported as it ends."""
+        runtime, lent = self.runtime, list(memory)
+        with self._turn:
+            for region in lent:
+                runtime.lend(*region)
+            try:
+                yield
+            finally:
+                for region in lent:
+                    runtime.take_back(*region)
+                errors, runtime.errors = runtime.errors, []
+                if errors:
+                    raise errors[0]

@@ -1,0 +1,48 @@
+"""Loads AMD's libraries, and tells each where its own files are."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from casebook.emulator import toolchain
+from casebook.emulator.activity import Activity
+from casebook.emulator.builds import TITLES, Build
+from casebook.emulator.cards import Card
+from casebook.emulator.debian import emulator_cache
+
+
+def load_library(build: Build, name: str, card: Card, activity: Activity) -> ctypes.CDLL:
+    parts = build.parts_for(name)
+    if not all(part.is_unpacked for part in parts):
+        from casebook.downloads import Unavailable
+
+        try:
+            for part in parts:
+                part.unpack()
+        except Unavailable as error:
+            raise activity.lacks(f"{TITLES[name]}: {error}") from None
+    file = build.file(name)
+    if not file:
+        raise activity.lacks(f"{TITLES[name]}, which this ROCm does not have")
+    os.environ.update(_settings(build, card))
+    try:
+        return ctypes.CDLL(str(file))
+    except OSError as error:
+        raise activity.lacks(f"what {TITLES[name]} needs to load ({error})") from None
+
+
+def _settings(build: Build, card: Card) -> dict[str, str]:
+    # What MIOpen learns from an emulator's made-up times must never reach a card's own database.
+    notes = emulator_cache() / "miopen" / f"{Path(build.choice).name}-{card.target}"
+    settings = {"MIOPEN_USER_DB_PATH": str(notes / "db"), "MIOPEN_CUSTOM_CACHE_DIR": str(notes / "kernels")}
+    if not build.parts:
+        return settings
+    # Debian's builds look under /usr.
+    root, tools = build.parts["hip"].root, toolchain.compiler().root
+    for variable, library in (("ROCBLAS_TENSILE_LIBPATH", "rocblas"), ("HIPBLASLT_TENSILE_LIBPATH", "hipblaslt")):
+        settings |= {variable: str(folder) for folder in build.folders[0].glob(f"{library}/**/library")}
+    headers = next(root.glob("usr/lib/llvm-*/lib/clang/*"), toolchain.clang_headers(tools))
+    return settings | {
+        "MIOPEN_SYSTEM_DB_PATH": str(root / "usr/share/miopen/db"),
+        "HIPRTC_COMPILE_OPTIONS_APPEND": f"--sysroot={tools} -I{root}/usr/include -isystem {headers}/include",
+    }

@@ -1,0 +1,104 @@
+"""The steps of loads, stores and atomics, as native/memory.h takes them."""
+
+import re
+import struct
+from collections.abc import Callable
+
+from casebook.emulator.operands import HIGH_HALF, SPARE_SOURCE, NotKnown, Parsed, Step, encode
+
+_OPERATIONS = {
+    name: number
+    for number, names in enumerate(
+        ["load", "store", "swap|storexchg", "cmpswap|cmpstore", "add", "sub", "add_f", "pk_add_f", "min_i", "max_i", "min_u", "max_u", "and", "or", "xor", "inc", "dec"]
+    )
+    for name in names.split("|")
+}
+_SIGNED, _TO_HALF, _INDEXED, _HAS_OFFSET = 1, 2, 4, 8
+_NAME = re.compile(
+    r"(?P<space>s|ds|buffer|global|flat|scratch)_(?:atomic_)?(?P<verb>pk_add|[a-z]+)(?P<returns>_rtn)?"
+    r"(?P<pair>_2addr(?:_stride64)?)?(?P<half>_d16(?:_hi)?)?_(?P<type>[biuf])(?P<bits>\d+)(?P<late_half>_d16(?:_hi)?)?"
+)
+_LANE_MOVES = ("ds_bpermute_b32", "ds_permute_b32", "ds_swizzle_b32")
+
+
+def is_memory(name: str) -> bool:
+    return name.startswith(("s_load", "ds_", "buffer_", "global_", "flat_", "scratch_"))
+
+
+def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
+    if parsed.name in _LANE_MOVES:
+        return [_lane_move(parsed, first_word & 0xFFFF)]
+    form = _NAME.fullmatch(parsed.name)
+    if not form:
+        raise NotKnown
+    space, verb, half = form["space"], form["verb"], form["half"] or form["late_half"] or ""
+    typed = f"{verb}_{form['type']}"
+    if verb in ("min", "max") or form["type"] == "f":
+        verb = typed
+    size = 4 if verb == "pk_add_f" else int(form["bits"]) // 8
+    flags = _SIGNED * (form["type"] == "i") | _TO_HALF * bool(half)
+    flags |= _INDEXED * parsed.flag("idxen") | _HAS_OFFSET * parsed.flag("offen")
+    returns = _returns_old_value(parsed) or bool(form["returns"])
+
+    def access(offset: int) -> int:
+        return int.from_bytes(struct.pack("<iBBBx", offset, size, _OPERATIONS[verb], flags), "little")
+
+    if space == "s":
+        result, base, shift = parsed.operands
+        if re.match(r"-?\d", shift):
+            shift, parsed.modifiers["offset"] = "null", shift
+        return [Step("s_load", encode(result), encode(base), encode(shift), m=access(parsed.number("offset")))]
+
+    operands = [encode(text) for text in parsed.operands]
+    high = HIGH_HALF * half.endswith("hi")
+    if space == "buffer":
+        data, *address = operands
+        result = data | high if verb == "load" or (returns and verb != "store") else 0
+        return [Step("buffer", result, *address, data | high, access(parsed.number("offset")))]  # type: ignore[call-arg]
+    result = operands.pop(0) | high if verb == "load" or (returns and verb != "store") else 0
+    address, *rest = operands
+    if space == "ds":
+        return _lds_steps(parsed, form["pair"], size, result, address, [data | high for data in rest], access)
+    data = 0 if verb == "load" else rest.pop(0) | high
+    function = "scratch" if space == "scratch" else "global"
+    return [Step(function, result, address, *rest, e=data, m=access(parsed.number("offset")))]  # type: ignore[misc]
+
+
+def _returns_old_value(parsed: Parsed) -> bool:
+    """Takes out the cache policy, which means nothing else here."""
+    policy = {name: parsed.modifiers.pop(name, "") for name in ("glc", "slc", "dlc", "nv", "th", "scope")}
+    return bool(policy["glc"]) or "RETURN" in policy["th"]
+
+
+def _lds_steps(
+    parsed: Parsed,
+    pair: str | None,
+    size: int,
+    result: int,
+    address: int,
+    data: list[int],
+    access: Callable[[int], int],
+) -> list[Step]:
+    if not pair:
+        if len(data) < 2:
+            return [Step("ds", result, address, e=data[0] if data else 0, m=access(parsed.number("offset")))]
+        if size != 4:
+            raise NotKnown
+        # A compare-and-swap takes the new value and the expected one from neighbouring registers.
+        together = [Step("copy_all_lanes", SPARE_SOURCE + place, register) for place, register in enumerate(data)]
+        return [*together, Step("ds", result, address, e=SPARE_SOURCE, m=access(parsed.number("offset")))]
+    if result and data:
+        raise NotKnown
+    unit = size * (64 if "stride64" in pair else 1)
+    accesses = [access(parsed.number(name) * unit) for name in ("offset0", "offset1")]
+    if data:
+        return [Step("ds", 0, address, e=register, m=how) for register, how in zip(data, accesses, strict=True)]
+    loads = [Step("ds", result + place * size // 4, address, m=how) for place, how in enumerate(accesses)]
+    return loads[::-1] if result <= address < result + size // 4 else loads  # the address is overwritten last
+
+
+def _lane_move(parsed: Parsed, offset: int) -> Step:
+    parsed.modifiers.pop("offset", None)  # a swizzle's is printed as a formula
+    if "swizzle" in parsed.name and offset >= 0xC000:
+        raise NotKnown
+    return Step(parsed.name, *map(encode, parsed.operands), m=offset)  # type: ignore[misc]

@@ -1,0 +1,70 @@
+// Reads and writes of one word in each lane, at unsigned byte offsets from a base. The caller has checked them.
+#pragma once
+#include "machine.h"
+
+#ifdef __AVX512F__
+using Sixteen = i32 __attribute__((vector_size(64)));
+template <int set> INLINE Sixteen set_of(V<u32> lanes) {
+  constexpr int n = 16 * set % LANES;
+  return as<Sixteen>(__builtin_shufflevector(lanes, lanes, n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7, n + 8,
+                                             n + 9, n + 10, n + 11, n + 12, n + 13, n + 14, n + 15));
+}
+#define EIGHT_FROM(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
+#define THIRTY_TWO_FROM(n) EIGHT_FROM(n), EIGHT_FROM(n + 8), EIGHT_FROM(n + 16), EIGHT_FROM(n + 24)
+#define TWO_SETS(make, n) __builtin_shufflevector(make(n), make(n + 1), THIRTY_TWO_FROM(0))
+#if LANES == 32
+#define ALL_SETS(make) as<V<u32>>(TWO_SETS(make, 0))
+#else
+#define ALL_SETS(make) as<V<u32>>(__builtin_shufflevector(TWO_SETS(make, 0), TWO_SETS(make, 2), THIRTY_TWO_FROM(0), THIRTY_TWO_FROM(32)))
+#endif
+
+constexpr u32 SIGN = 1u << 31;  // the processor's offsets are signed
+
+INLINE V<u32> gather(const u8 *base, V<u32> offsets, Mask lanes) {
+#define GATHER(n) __builtin_ia32_gathersiv16si(Sixteen{}, base + SIGN, set_of<n>(offsets ^ SIGN), lanes >> 16 * (n), 1)
+  return ALL_SETS(GATHER);
+}
+
+INLINE void scatter(u8 *base, V<u32> offsets, Mask lanes, V<u32> words) {
+#define SCATTER(n) __builtin_ia32_scattersiv16si(base + SIGN, u64(lanes) >> 16 * (n), set_of<n>(offsets ^ SIGN), set_of<n>(words), 1)
+  SCATTER(0), SCATTER(1);
+  if (LANES == 64) SCATTER(2), SCATTER(3);
+}
+
+// Each lane takes one of the 32 words at `window`.
+INLINE V<u32> pick(const u8 *window, V<u32> words) {
+  Sixteen low, high;
+  __builtin_memcpy(&low, window, 64), __builtin_memcpy(&high, window + 64, 64);
+#define PICK(n) __builtin_ia32_vpermi2vard512(low, set_of<n>(words), high)
+  return ALL_SETS(PICK);
+}
+
+#else
+
+INLINE V<u32> gather(const u8 *base, V<u32> offsets, Mask lanes) {
+  V<u32> words = 0;
+  FOR_LANES(i, lanes) __builtin_memcpy(reinterpret_cast<u32 *>(&words) + i, base + offsets[i], 4);
+  return words;
+}
+
+INLINE void scatter(u8 *base, V<u32> offsets, Mask lanes, V<u32> words) {
+  FOR_LANES(i, lanes) __builtin_memcpy(base + offsets[i], reinterpret_cast<u32 *>(&words) + i, 4);
+}
+
+#ifdef __AVX2__
+INLINE V<u32> pick(const u8 *window, V<u32> words) {
+  using Eight = i32 __attribute__((vector_size(32)));
+  struct Sets { Eight of[LANES / 8]; } sets = as<Sets>(words);
+  Eight quarters[4];
+  __builtin_memcpy(quarters, window, 128);
+#pragma unroll
+  for (Eight &set : sets.of) {
+#define QUARTER(n) __builtin_ia32_permvarsi256(quarters[n], set)
+    set = set < 16 ? (set < 8 ? QUARTER(0) : QUARTER(1)) : (set < 24 ? QUARTER(2) : QUARTER(3));
+  }
+  return as<V<u32>>(sets);
+}
+#else
+INLINE V<u32> pick(const u8 *window, V<u32> words) { return gather(window, words * 4, ~Mask(0)); }
+#endif
+#endif

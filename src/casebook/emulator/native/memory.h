@@ -1,0 +1,254 @@
+// Loads, stores and atomics. Every address is checked, so no kernel can reach the host's own memory.
+//
+// `d` is the register loaded, `e` the one stored, `a` to `c` make the address, and `m` is an Access.
+#pragma once
+#include "gather.h"
+
+enum Operation : u8 { LOAD, STORE, SWAP, COMPARE_AND_SWAP, ADD, SUBTRACT, ADD_FLOAT, ADD_HALVES, MIN_SIGNED, MAX_SIGNED,
+                      MIN_UNSIGNED, MAX_UNSIGNED, AND, OR, XOR, INCREMENT, DECREMENT };
+enum : u8 { SIGNED = 1, TO_HALF = 2, INDEXED = 4, HAS_OFFSET = 8 };
+
+struct Access {
+  i32 offset;
+  u8 bytes, operation, flags, unused;
+};
+
+// torch's allocator takes memory in blocks of 2 MiB or more, so on a card a read a little outside a tensor succeeds,
+// and AMD's kernels rely on it. Such a read gives 0 here.
+constexpr u64 READ_MARGIN = 1 << 16;
+
+// One access of up to four words in each lane.
+struct Transfer {
+  u64 addresses[LANES];
+  u32 words[4][LANES];
+};
+
+#ifdef LIBRARY
+template <class T> INLINE T combined(u8 operation, T old, T value, T expected) {
+  using Signed = Either<sizeof(T) == 8, i64, i32>;
+  using Real = Either<sizeof(T) == 8, f64, f32>;
+  using Halves = f16 __attribute__((vector_size(sizeof(T))));
+  switch (operation) {
+  case COMPARE_AND_SWAP: return old == expected ? value : old;
+  case ADD: return old + value;
+  case SUBTRACT: return old - value;
+  case ADD_FLOAT: return as<T>(as<Real>(old) + as<Real>(value));
+  case ADD_HALVES: return as<T>(as<Halves>(old) + as<Halves>(value));
+  case MIN_SIGNED: return MIN(Signed(old), Signed(value));
+  case MAX_SIGNED: return MAX(Signed(old), Signed(value));
+  case MIN_UNSIGNED: return MIN(old, value);
+  case MAX_UNSIGNED: return MAX(old, value);
+  case AND: return old & value;
+  case OR: return old | value;
+  case XOR: return old ^ value;
+  case INCREMENT: return old >= value ? 0 : old + 1;
+  case DECREMENT: return old == 0 || old > value ? value : old - 1;
+  default: return value;
+  }
+}
+
+template <class T> INLINE void update(u8 operation, u8 *place, u32 (&data)[4]) {
+  struct { T value, expected; } given;
+  __builtin_memcpy(&given, data, sizeof given);
+  T *cell = reinterpret_cast<T *>(place), old = __atomic_load_n(cell, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(cell, &old, combined(operation, old, given.value, given.expected), true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {}
+  __builtin_memcpy(data, &old, sizeof old);
+}
+
+// Where a flat address lies in the host, or null. A want of LDS is no fault: reads give 0, and writes are dropped.
+static u8 *locate(Shared &shared, u8 *lds, u32 lds_bytes, u8 *scratch, u64 address, u32 bytes, bool writing) {
+  u64 offset = u32(address);
+  if (address >> 32 == SHARED_APERTURE) return offset + bytes <= lds_bytes ? lds + offset : nullptr;
+  if (address >> 32 == PRIVATE_APERTURE && offset + bytes <= shared.scratch_bytes) return scratch + offset;
+  if (shared.memory.hold(address, bytes)) return reinterpret_cast<u8 *>(address);
+  for (u64 index = 0; !writing && index < shared.memory.count; index++) {
+    Region region = shared.memory.all[index];
+    if (address + READ_MARGIN >= region.start && address < region.end + READ_MARGIN) return nullptr;
+  }
+  shared.fail(writing ? BAD_WRITE : BAD_READ, address);
+  return nullptr;
+}
+
+// The general way, lane by lane.
+extern "C" void transfer_lanes(Shared &shared, u8 *lds, u32 lds_bytes, u8 *scratch, Transfer &transfer, Mask lanes, Access access) {
+  FOR_LANES(i, lanes) {
+    auto place = [&](u32 start, u32 bytes) {
+      u8 *own = scratch + i * shared.scratch_bytes;
+      return locate(shared, lds, lds_bytes, own, transfer.addresses[i] + start, bytes, access.operation != LOAD);
+    };
+    u32 data[4] = {};
+    u8 *bytes = reinterpret_cast<u8 *>(data), *whole;
+    for (int word = 0; word < 4 && access.operation != LOAD; word++) data[word] = transfer.words[word][i];
+    if (access.operation > STORE) {
+      if (!(whole = place(0, access.bytes))) data[0] = data[1] = 0;
+      else if (access.bytes == 8) update<u64>(access.operation, whole, data);
+      else update<u32>(access.operation, whole, data);
+    } else if ((whole = place(0, access.bytes))) {
+      access.operation == LOAD ? __builtin_memcpy(bytes, whole, access.bytes) : __builtin_memcpy(whole, bytes, access.bytes);
+    } else {  // part of it may still be inside
+      for (u32 at = 0; at < access.bytes; at++)
+        if (u8 *byte = place(at, 1)) access.operation == LOAD ? bytes[at] = *byte : *byte = bytes[at];
+    }
+    for (int word = 0; word < 4; word++) transfer.words[word][i] = data[word];
+  }
+}
+#else
+extern "C" [[gnu::cold]] void transfer_lanes(Shared &, u8 *, u32, u8 *, Transfer &, Mask, Access);
+#endif
+
+INLINE u32 words_in(Access access) { return (access.bytes + 3) / 4; }
+#define FOR_WORDS(word, count) _Pragma("unroll") for (u32 word = 0; word < 4; word++) if (word < (count))
+
+INLINE V<u32> stored(const Wave &w, Operand e, u32 word) { return e & HIGH_HALF ? w.v[u32(e)] >> 16 : w.v[u32(e) + word]; }
+
+INLINE void deliver(Wave &w, Operand d, u32 word, V<u32> value, Access access) {
+  if (access.bytes < 4) {
+    int spare = 32 - 8 * access.bytes;
+    value = access.flags & SIGNED ? to<u32>(to<i32>(value) << spare >> spare) : value << spare >> spare;
+  }
+  if (access.flags & TO_HALF) write<u16>(w, d, value);
+  else write<u32>(w, d + word, value);
+}
+
+struct Words {
+  V<u32> of[4];
+};
+
+INLINE Words by_lanes(Wave &w, Group &g, Operand e, V<u64> addresses, Mask lanes, Access access) {
+  Transfer transfer;
+  __builtin_memcpy(transfer.addresses, &addresses, sizeof addresses);
+  u32 given = access.operation == LOAD ? 0 : words_in(access) * (access.operation == COMPARE_AND_SWAP ? 2 : 1);
+  FOR_WORDS(word, given) { V<u32> value = stored(w, e, word); __builtin_memcpy(transfer.words[word], &value, sizeof value); }
+  transfer_lanes(*g.shared, g.lds, g.lds_bytes, w.scratch, transfer, lanes, access);
+  Words words;
+  FOR_WORDS(word, words_in(access)) {
+    __builtin_memcpy(&words.of[word], transfer.words[word], sizeof(V<u32>));
+    words.of[word] = select(lanes, words.of[word], V<u32>(0));
+  }
+  return words;
+}
+
+// The quick way, once every lane is known to lie in one piece of memory.
+INLINE Words at_once(Wave &w, Operand e, u8 *base, V<u32> offsets, Mask lanes, Access access) {
+  Words words;
+  FOR_WORDS(word, words_in(access)) {
+    if (access.operation == LOAD) words.of[word] = gather(base + 4 * word, offsets, lanes);
+    else if (access.bytes >= 4) scatter(base + 4 * word, offsets, lanes, stored(w, e, word));
+    else {
+      V<u32> values = stored(w, e, 0);
+      FOR_LANES(i, lanes) {
+        if (access.bytes == 1) base[offsets[i]] = values[i];
+        else *reinterpret_cast<u16 *>(base + offsets[i]) = values[i];
+      }
+    }
+  }
+  return words;
+}
+
+INLINE void finish(Wave &w, Operand d, Words words, Access access) {
+  if (kind_of(d) == VECTOR) FOR_WORDS(word, words_in(access)) deliver(w, d, word, words.of[word], access);
+}
+
+// How far past its address an access touches the host: a narrow load is gathered as a whole word.
+INLINE u32 reach(Access access) { return access.operation == LOAD ? 4 * words_in(access) : access.bytes; }
+
+INLINE Words from_base(Wave &w, Group &g, Operand e, u64 base, V<u32> offsets, Mask lanes, Access access) {
+  if (!lanes) return {};
+  Region region = g.memory.around(base + offsets[__builtin_ctzl(lanes)]);
+  i64 first = region.start - base, last = region.end - base - reach(access);
+  Mask outside = mask_of(offsets < u32(MAX(first, 0l))) | mask_of(offsets > u32(MIN(last, 0xffffffffl)));
+  if (LIKELY(access.operation <= STORE && region.end && last >= 0 && !(outside & lanes)))
+    return at_once(w, e, reinterpret_cast<u8 *>(base), offsets, lanes, access);
+  return by_lanes(w, g, e, base + to<u64>(offsets), lanes, access);
+}
+
+// `a` is the whole address, or with a scalar base in `b` an offset from that.
+INSTRUCTION(global) {
+  Access access = as<Access>(m);
+  Mask lanes = active(w);
+  if (kind_of(b) == SCALAR) return finish(w, d, from_base(w, g, e, scalar<u64>(w, b) + access.offset, read<u32>(w, a), lanes, access), access);
+  if (!lanes) return;
+  V<u64> addresses = read<u64>(w, a);
+  u64 base = addresses[__builtin_ctzl(lanes)] - (1ul << 31);
+  if (LIKELY(!(mask_of((addresses - base) >> 32) & lanes)))
+    finish(w, d, from_base(w, g, e, base + access.offset, to<u32>(addresses - base), lanes, access), access);
+  else
+    finish(w, d, by_lanes(w, g, e, addresses + access.offset, lanes, access), access);
+}
+
+INSTRUCTION(scratch) {
+  Access access = as<Access>(m);
+  V<u32> offsets = read<u32>(w, a) + scalar<u32>(w, b) + u32(access.offset);
+  u64 bytes = g.shared->scratch_bytes;
+  if (LIKELY(bytes >= reach(access) && !(mask_of(offsets > u32(bytes - reach(access))) & active(w))))
+    finish(w, d, at_once(w, e, w.scratch, offsets + EACH(u32, i) * u32(bytes), active(w), access), access);
+  else
+    finish(w, d, by_lanes(w, g, e, u64(PRIVATE_APERTURE) << 32 | to<u64>(offsets), active(w), access), access);
+}
+
+// `b` is the buffer's descriptor, and `c` a scalar offset. Out of its range, reads give 0 and writes are dropped.
+INSTRUCTION(buffer) {
+  Access access = as<Access>(m);
+  const u32 *descriptor = &w.s[u32(b)];
+  u64 base = descriptor[0] | u64(descriptor[1] & 0xffff) << 32;
+  u32 stride = descriptor[1] >> 16 & 0x3fff, records = descriptor[2], check = descriptor[3] >> 28 & 3;
+  bool swizzled = descriptor[1] >> 30, adds_lane = descriptor[3] >> 23 & 1;
+  if (__builtin_expect(swizzled || adds_lane, 0)) return g.shared->fail(ODD_BUFFER, descriptor[3]);
+
+  V<u32> index = access.flags & INDEXED ? read<u32>(w, a) : V<u32>(0);
+  V<u32> within = u32(access.offset) + (access.flags & HAS_OFFSET ? read<u32>(w, a + bool(access.flags & INDEXED)) : V<u32>(0));
+  V<u32> offsets = index * stride + within;
+  u32 shift = scalar<u32>(w, c);
+  auto lanes_with_room = [&](u32 bytes) __attribute__((always_inline)) -> Mask {
+    i64 last = check == 3 ? i64(records) - shift - bytes : check == 0 ? i64(stride) - bytes : 0xffffffff;
+    if (last < 0 || !records) return 0;
+    return active(w) & mask_of(within <= u32(last)) & (check < 2 ? mask_of(index < records) : ~Mask(0));
+  };
+  Mask whole = lanes_with_room(access.bytes);
+  if (LIKELY(access.bytes <= 4 || access.operation > STORE || whole == lanes_with_room(4)))
+    return finish(w, d, from_base(w, g, e, base + shift, offsets, whole, access), access);
+  Words words;  // each word is checked by itself
+  Access one = access;
+  one.bytes = 4;
+  FOR_WORDS(word, words_in(access))
+    words.of[word] = by_lanes(w, g, e + word, base + shift + 4 * word + to<u64>(offsets), lanes_with_room(4 * word + 4), one).of[0];
+  finish(w, d, words, access);
+}
+
+// The workgroup's own memory.
+INSTRUCTION(ds) {
+  Access access = as<Access>(m);
+  V<u32> addresses = read<u32>(w, a);
+  Mask lanes = active(w);
+  // None of this depends on the offset, so a run of accesses through one register works it out once.
+  u32 lowest = __builtin_reduce_min(select(lanes, addresses, V<u32>(~0u)));
+  u32 highest = __builtin_reduce_max(select(lanes, addresses, V<u32>(0)));
+  bool in_one_window = lanes && !(mask_of((addresses - lowest) & ~124u) & lanes);
+  i64 room = i64(g.lds_bytes) - highest;
+  Words words;
+  if (LIKELY(access.operation == LOAD && (in_one_window ? room : 0) >= access.offset + access.bytes)) {
+    FOR_WORDS(word, words_in(access)) words.of[word] = pick(g.lds + lowest + access.offset + 4 * word, (addresses - lowest) / 4 % 32);
+  } else if (LIKELY(access.operation <= STORE && room >= access.offset + access.bytes)) {
+    words = at_once(w, e, g.lds + access.offset, addresses, lanes, access);
+  } else {
+    words = by_lanes(w, g, e, u64(SHARED_APERTURE) << 32 | to<u64>(addresses + u32(access.offset)), lanes, access);
+  }
+  finish(w, d, words, access);
+}
+
+// Scalar loads, of up to 16 words. `a` is the base, and `b` an offset.
+INSTRUCTION(s_load) {
+  Access access = as<Access>(m);
+  u64 address = (scalar<u64>(w, a) + scalar<u32>(w, b) + access.offset) & -u64(MIN(u32(access.bytes), 4u));
+  u32 words[16] = {};
+  if (LIKELY(g.memory.hold(address, access.bytes))) __builtin_memcpy(words, reinterpret_cast<u8 *>(address), access.bytes);
+  else
+    for (u32 word = 0; word < words_in(access); word++) {
+      Transfer transfer;
+      transfer.addresses[0] = address + 4 * word;
+      transfer_lanes(*g.shared, nullptr, 0, nullptr, transfer, 1, {0, u8(MIN(u32(access.bytes), 4u)), LOAD});
+      words[word] = transfer.words[0][0];
+    }
+  if (access.flags & SIGNED) words[0] = access.bytes == 1 ? (signed char)words[0] : i16(words[0]);
+  for (u32 word = 0; word < words_in(access); word++) set_scalar<u32>(w, d + word, words[word]);
+}

@@ -1,0 +1,186 @@
+"""The Python half of the stand-in HIP runtime: it loads code objects, and executes each launch."""
+
+import ctypes
+import math
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from casebook.emulator.activity import Activity
+from casebook.emulator.builds import Build
+from casebook.emulator.cards import Card
+from casebook.emulator.code_object import CodeObject, Kernel, UnknownFormat, address_of, code_at, code_in
+from casebook.emulator.execution import (
+    PACKET_BYTES,
+    Ending,
+    Failure,
+    Regions,
+    Shape,
+    UnknownLaunch,
+    execute,
+    hidden_argument,
+)
+from casebook.emulator.program import Program
+from casebook.emulator.stand_in import build_stand_in, hip_version
+
+_U64, _TEXT, _POINTERS = ctypes.c_uint64, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64)
+_INVALID_VALUE, _LAUNCH_FAILURE, _NOT_SUPPORTED = 1, 719, 801
+_LDS_BYTES, _ARGUMENT_ROOM = 65536, 1 << 16
+_CALLBACKS = {
+    "load_module": ctypes.CFUNCTYPE(_U64, _TEXT, _U64),
+    "find_kernel": ctypes.CFUNCTYPE(_U64, _U64, _TEXT),
+    "launch": ctypes.CFUNCTYPE(ctypes.c_int, _U64, _POINTERS, _U64, _POINTERS, _POINTERS),
+    "occupancy": ctypes.CFUNCTYPE(ctypes.c_int, _U64, _U64, _U64),
+    "lacks": ctypes.CFUNCTYPE(None, _TEXT),
+}
+
+
+class _Card(ctypes.Structure):
+    """As in native/hip.h."""
+
+    _fields_ = [
+        ("name", _TEXT),
+        ("target", _TEXT),
+        *((name, _U64) for name in ("memory", "multiprocessors", "l2_cache", "lanes", "major", "minor", "hip_version")),
+        *_CALLBACKS.items(),
+        ("steps_run", _U64),
+    ]
+
+
+class Runtime:
+    """There is one in a process. Modules and kernels are known to HIP's callers by their place in a list, from 1."""
+
+    def __init__(self, card: Card, build: Build, activity: Activity) -> None:
+        self.hip = ctypes.CDLL(str(build_stand_in(build)))
+        self.hip.casebook_regions.restype = Regions
+        self.errors: list[BaseException] = []  # raised once the library's call has returned
+        self._card, self._activity = card, activity
+        self._modules: list[CodeObject] = []
+        self._kernels: list[tuple[CodeObject, Kernel]] = []
+        self._kernel_numbers: dict[tuple[int, bytes], int] = {}
+        self._programs: dict[int, Program] = {}
+        self._packet = mmap.mmap(-1, PACKET_BYTES + _ARGUMENT_ROOM, mmap.MAP_PRIVATE)
+        self._native = native = _Card.in_dll(self.hip, "casebook_card")
+        native.name, native.target, native.hip_version = (
+            f"AMD {card.name}".encode(),
+            card.target.encode(),
+            hip_version(build),
+        )
+        for name in ("memory", "multiprocessors", "l2_cache", "lanes", "major", "minor"):
+            setattr(native, name, getattr(card, name))
+        for name, signature in _CALLBACKS.items():
+            refusal = _NOT_SUPPORTED if name == "launch" else 0
+            setattr(native, name, signature(self._guarded(getattr(self, f"_{name}"), refusal)))
+
+    def lend(self, address: int, size: int) -> None:
+        self.hip.casebook_lend(_U64(address), _U64(size))
+
+    def take_back(self, address: int, size: int) -> None:
+        self.hip.casebook_take_back(_U64(address), _U64(size))
+
+    def program(self, name: str) -> Program | None:
+        """A kernel that has been launched."""
+        return next((program for program in self._programs.values() if program.kernel.name == name), None)
+
+    def _guarded(self, callback: Callable[..., Any], refusal: int) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                return callback(*arguments)
+            except (UnknownFormat, UnknownLaunch) as error:
+                self.errors.append(self._activity.lacks(str(error)))
+            except Exception as error:  # the emulator's own mistake must not pass for the library's
+                self.errors.append(self._activity.lacks(f"a way past its own error ({type(error).__name__}: {error})"))
+                self.errors[-1].__cause__ = error
+            except BaseException as error:
+                self.errors.append(error)
+            return refusal
+
+        return call
+
+    def _lacks(self, what: bytes) -> None:
+        raise UnknownLaunch(what.decode())
+
+    def _load_module(self, file: bytes | None, image: int) -> int:
+        target = self._card.target
+        elf = code_in(Path(os.fsdecode(file)).read_bytes(), target) if file else code_at(image, target)
+        if not elf:
+            return 0
+        self._modules.append(CodeObject(elf))
+        return len(self._modules)
+
+    def _find_kernel(self, module: int, name: bytes) -> int:
+        if (module, name) not in self._kernel_numbers:
+            code = self._modules[module - 1]
+            if kernel := code.kernel(name.decode()):
+                self._kernels.append((code, kernel))
+            self._kernel_numbers[module, name] = len(self._kernels) if kernel else 0
+        return self._kernel_numbers[module, name]
+
+    def _occupancy(self, number: int, threads: int, lds: int) -> int:
+        """Workgroups that fit a multiprocessor: four SIMDs, each of 16 waves and 1,536 registers."""
+        kernel = self._kernels[number - 1][1]
+        waves = 4 * min(16, 1536 * 32 // kernel.lanes // max(kernel.vector_registers, 1))
+        return min(waves // -(-threads // kernel.lanes), _LDS_BYTES // max(kernel.lds_bytes + lds, 1))
+
+    def _launch(self, number: int, sizes: Any, lds: int, arguments: Any, packed: Any) -> int:
+        code, kernel = self._kernels[number - 1]
+        shape = Shape((sizes[0], sizes[1], sizes[2]), (sizes[3], sizes[4], sizes[5]), lds)
+        if self.errors:
+            return _NOT_SUPPORTED
+        if math.prod(shape.block) > kernel.most_threads:
+            return _LAUNCH_FAILURE
+        if kernel.lds_bytes + lds > _LDS_BYTES or (kernel.arguments and not arguments and not packed):
+            return _INVALID_VALUE
+        self._write_arguments(kernel, shape, arguments, packed)
+        if number not in self._programs:
+            self._programs[number] = Program(code, kernel, self._card)
+        self._activity.launched(kernel.name, shape.grid, shape.block)
+        own = [(address_of(memory), len(memory)) for memory in (code.image, self._packet)]
+        for region in own:
+            self.lend(*region)
+        try:
+            ending = execute(self._programs[number], self._card, shape, own[1][0], self.hip.casebook_regions())
+        finally:
+            for region in own:
+                self.take_back(*region)
+        self._native.steps_run += ending.steps
+        if ending.failure:
+            _report(ending, self._programs[number])
+        return 0
+
+    def _write_arguments(self, kernel: Kernel, shape: Shape, arguments: Any, packed: Any) -> None:
+        contents = bytearray(kernel.argument_bytes)
+        if packed:
+            given = ctypes.string_at(packed[1], _U64.from_address(packed[3]).value)
+            contents[: len(given)] = given
+        for index, (offset, size, kind) in enumerate(kernel.arguments):
+            if kind.startswith("hidden_"):
+                contents[offset : offset + size] = hidden_argument(kind, shape).to_bytes(size, "little")
+            elif not packed:
+                contents[offset : offset + size] = ctypes.string_at(arguments[index], size)
+        self._packet[PACKET_BYTES : PACKET_BYTES + len(contents)] = contents
+
+
+def _report(ending: Ending, program: Program) -> NoReturn:
+    if ending.failure == Failure.LACKING:
+        raise UnknownLaunch(f"the instruction {program.read(ending.detail).text}")
+    reasons = {
+        Failure.ODD_BUFFER: "swizzled buffers",
+        Failure.ODD_MODE: "other rounding modes than to nearest",
+        Failure.TRAPPED: "a handler for a kernel's trap",
+    }
+    if ending.failure in reasons:
+        raise UnknownLaunch(reasons[ending.failure])
+    # A card's runtime prints this and aborts: VMFaultHandler in ROCR-Runtime's runtime.cpp.
+    what = {Failure.BAD_READ: "read", Failure.BAD_WRITE: "wrote", Failure.BAD_JUMP: "jumped"}[ending.failure]
+    print(f"The emulated kernel {program.kernel.name} {what} outside every allocation.", file=sys.stderr)
+    print(
+        f"Memory access fault by GPU node-1 (emulated) on address {ending.detail & -4096:#x}. "
+        "Reason: Page not present or supervisor privilege.",
+        file=sys.stderr,
+        flush=True,
+    )
+    os.abort()

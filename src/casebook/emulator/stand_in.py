@@ -1,0 +1,56 @@
+"""Builds the stand-in HIP runtime, under the name and with the symbols of a build's real one."""
+
+import hashlib
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from elftools.elf.elffile import ELFFile
+
+from casebook.emulator import toolchain
+from casebook.emulator.builds import Build
+
+FILE_NAME = "libamdhip64.so"  # hiprtc opens it by this name, to ask for the card
+
+
+def stand_in_folder(build: Build) -> Path:
+    """It comes first on the library path."""
+    real = build.file("hip")
+    assert real
+    return (
+        toolchain.compiled_folder()
+        / f"hip-{hashlib.sha256(f'{real} {real.stat().st_mtime}'.encode()).hexdigest()[:12]}"
+    )
+
+
+def build_stand_in(build: Build) -> Path:
+    path, real = stand_in_folder(build) / FILE_NAME, build.file("hip")
+    if path.exists() or not real:
+        return path
+    soname, versions = _exports(real)
+    known = set(re.findall(r"^\w[\w *]*?\b(_*hip\w+)\(", (toolchain.SOURCES / "hip.h").read_text(), re.M))
+    lacking = sorted({name for names in versions.values() for name in names} - known)
+    source = '#include "hip.h"\n' + "".join(f"LACKING({name})\n" for name in lacking)
+    script = "".join(f"{version} {{ global: {'; '.join(names)}; }};\n" for version, names in versions.items())
+    return toolchain.shared_library(path, source, ["-O1"], soname=soname, versions=script)
+
+
+def hip_version(build: Build) -> int:
+    """As hipRuntimeGetVersion gives it. The real runtime's file is named for it."""
+    real = build.file("hip")
+    major, minor, patch, *_ = [*map(int, re.findall(r"\d+", real.name.partition(".so")[2] if real else "")), 0, 0, 0]
+    return (major or 7) * 10_000_000 + minor * 100_000 + patch % 100_000
+
+
+def _exports(library: Path) -> tuple[str, dict[str, list[str]]]:
+    """Its name, and its functions by symbol version."""
+    with library.open("rb") as file:
+        elf = ELFFile(file)
+        soname = next(elf.get_section_by_name(".dynamic").iter_tags("DT_SONAME")).soname
+        definitions = elf.get_section_by_name(".gnu.version_d").iter_versions()
+        names = {version["vd_ndx"]: next(aliases).name for version, aliases in definitions}
+        versions = defaultdict(list)
+        for symbol in elf.get_section_by_name(".gnu.version").iter_symbols():
+            if symbol["ndx"] in names and re.match(r"(_Z\d+|_*)hip(?!rtc|_\d)", symbol.name):
+                versions[names[symbol["ndx"]]].append(symbol.name)
+    return soname, versions

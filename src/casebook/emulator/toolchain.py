@@ -1,0 +1,99 @@
+"""Debian's clang, LLVM and glibc, as unpacked in the cache. The host needs no compiler of its own."""
+
+import hashlib
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.version import Version
+
+from casebook.emulator.debian import LIBRARY_FOLDER, Part, emulator_cache, parts_of
+
+SOURCES = Path(__file__).with_name("native")
+LLVM = "22"
+_LOADER = "ld-linux-x86-64.so.2"
+
+
+class CompileError(Exception):
+    """The compiler refused the emulator's own code."""
+
+
+def compiler() -> Part:
+    return parts_of("compiler")["compiler"]
+
+
+def glibc() -> Part:
+    return parts_of("glibc")["glibc"]
+
+
+def clang_headers(root: Path, version: str = LLVM) -> Path:
+    return root / f"usr/lib/llvm-{version}/lib/clang/{version}"
+
+
+def loader(*folders: Path) -> list[str]:
+    """The words that start a program with these libraries first, on a glibc that is new enough for Debian's."""
+    path, program = [*folders, compiler().root / LIBRARY_FOLDER], Path("/lib64", _LOADER)
+    # Inside an emulated Python, the running glibc may be the unpacked one.
+    if Version(platform.libc_ver()[1]) <= Version(glibc().packages[0].version.partition("-")[0]):
+        path.append(glibc().root / LIBRARY_FOLDER)
+        program = path[-1] / _LOADER
+    return [str(program), "--library-path", os.pathsep.join(map(str, path))]
+
+
+def clang(*arguments: str | Path) -> None:
+    root = compiler().root
+    _run("clang", "-no-canonical-prefixes", f"--sysroot={root}", f"-resource-dir={clang_headers(root)}", *arguments)
+
+
+def link(*arguments: str | Path) -> None:
+    _run("lld", "-flavor", "gnu", "-shared", *arguments)
+
+
+def shared_library(
+    path: Path, source: str, flags: Sequence[str] = (), needs: Sequence[Path] = (), soname: str = "", versions: str = ""
+) -> Path:
+    """Compile C++ `source` for this processor into `path`, unless that is there. `versions` is a version script."""
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        if path.exists():
+            return path
+        code, script, compiled, linked = (Path(scratch, name) for name in ("code.cpp", "map", "code.o", "code.so"))
+        code.write_text(source)
+        script.write_text(versions)
+        common = (
+            "-std=c++20 -O2 -fPIC -march=native -mprefer-vector-width=512 -fno-exceptions -fno-math-errno -Wno-psabi"
+        )
+        # A fused multiply-add only where the GPU's code has one.
+        exact = ["-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv"]
+        clang(*common.split(), *exact, *flags, f"-I{SOURCES}", "-c", code, "-o", compiled)
+        needed = [glibc().root / LIBRARY_FOLDER / name for name in ("libc.so.6", "libm.so.6")]
+        needed += [compiler().root / LIBRARY_FOLDER / name for name in ("libstdc++.so.6", "libgcc_s.so.1")]
+        naming = [f"-soname={soname}", f"--version-script={script}", "--undefined-version"] if soname else []
+        link(compiled, "-Bsymbolic", "--as-needed", *needs, *needed, *naming, "-o", linked)
+        linked.replace(path)
+    return path
+
+
+@cache
+def compiled_folder() -> Path:
+    """Compiled code suits one compiler, one version of our sources and one kind of processor."""
+    features = re.search(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.M)
+    digest = hashlib.sha256(f"{compiler().root.name} {features and features[0]}".encode())
+    for source in [Path(__file__), *sorted(SOURCES.iterdir())]:
+        digest.update(source.read_bytes())
+    return emulator_cache() / f"compiled-{digest.hexdigest()[:12]}"
+
+
+def _run(tool: str, *arguments: str | Path) -> None:
+    command = [*loader(), str(compiler().root / f"usr/lib/llvm-{LLVM}/bin/{tool}"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise CompileError(f"{tool} failed: {done.stderr[:3000]}")

@@ -1,0 +1,123 @@
+"""Turns machine code into steps: calls of the functions in native/instructions.h.
+
+It knows instructions, and nothing of the kernel that they belong to. What it does not know becomes a step that stops
+the launch, and only if it is reached.
+"""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from casebook.emulator.disassembly import Instruction
+from casebook.emulator.memory_steps import is_memory, memory_steps
+from casebook.emulator.operands import LITERAL, SPARE_SCALAR, NotKnown, Parsed, Step, encode, parse
+from casebook.emulator.vector_steps import ORDERS, dual_steps, vector_steps
+
+_LONGEST_BLOCK = 400  # the compiler's time grows faster than a function's length
+# Waits, hints and cache control. Here every instruction is complete before the next starts.
+_IDLE = re.compile(
+    r"s_(wait|nop|setprio|delay_alu|clause|sleep|denorm_mode|(set_)?inst_prefetch|prefetch|[di]cache_inv|gl1_inv|version)"
+    r"|s_sendmsg sendmsg\(MSG_DEALLOC_VGPRS\)|s_barrier_signal -1|s_round_mode 0x0|v_nop|buffer_gl\d_inv|global_(inv|wb)"
+)
+_ENDS_BLOCK = re.compile(r"s_(c?branch|setpc|barrier|endpgm|trap)|lacking")
+_RDNA3_NAMES = {
+    "s_add_co_ci_u32": "s_addc_u32",
+    "s_sub_co_ci_u32": "s_subb_u32",
+}
+
+
+class Block(NamedTuple):
+    steps: tuple[Step, ...]
+    end: int
+
+
+def translate_block(
+    read: Callable[[int], Instruction], offset: int, exists: Callable[[str], bool], rdna4: bool, lanes: int
+) -> Block:
+    """The steps from `offset` up to the first branch or barrier."""
+    steps: list[Step] = []
+    while len(steps) < _LONGEST_BLOCK and not (steps and _ENDS_BLOCK.match(steps[-1].function)):
+        instruction = read(offset)
+        try:
+            own = _flow_steps(instruction) or _steps(instruction.text, instruction.first_word, rdna4, lanes)
+            if not all(exists(step.function) for step in own):
+                raise NotKnown
+        except NotKnown:
+            own = (Step("lacking", m=offset),)
+        steps += own
+        offset = instruction.end
+    return Block(tuple(steps), offset)
+
+
+def _flow_steps(instruction: Instruction) -> tuple[Step, ...]:
+    """Those instructions whose meaning depends on where they stand."""
+    name, _, rest = instruction.text.partition(" ")
+    distance = (instruction.first_word & 0xFFFF ^ 0x8000) - 0x8000
+    target = (instruction.end + 4 * distance) % 2**64
+    if name.startswith(("s_branch", "s_cbranch")):
+        return (Step(name, m=target),)
+    if name not in ("s_getpc_b64", "s_call_b64", "s_swappc_b64"):
+        return ()
+    result, _, source = rest.partition(", ")
+    here = Step("s_getpc_b64", encode(result), m=instruction.end)
+    if name == "s_swappc_b64":
+        return Step("s_mov_b64", SPARE_SCALAR, encode(source)), here, Step("s_setpc_b64", a=SPARE_SCALAR)
+    return (here, Step("s_branch", m=target)) if name == "s_call_b64" else (here,)
+
+
+@lru_cache(maxsize=1 << 16)
+def _steps(text: str, first_word: int, rdna4: bool, lanes: int) -> tuple[Step, ...]:
+    if _IDLE.match(text):
+        return ()
+    parts = [parse(part) for part in text.split(" :: ")]
+    try:
+        if len(parts) == 2:
+            steps = dual_steps(*parts)
+        elif is_memory(parts[0].name):
+            steps = memory_steps(parts[0], first_word)
+        elif parts[0].name.startswith("v_"):
+            steps = vector_steps(parts[0], rdna4, lanes)
+        else:
+            steps = [_scalar_step(parts[0], first_word)]
+    except (ValueError, TypeError, KeyError, IndexError):  # other operands than any known form has
+        raise NotKnown from None
+    if any(part.modifiers for part in parts):
+        raise NotKnown
+    return tuple(steps)
+
+
+def _scalar_step(parsed: Parsed, first_word: int) -> Step:
+    name = _RDNA3_NAMES.get(parsed.name) or parsed.name.replace("_co_", "_").replace("_num_", "_")
+    if not name.startswith("s_"):
+        raise NotKnown
+    if name.startswith(("s_getreg", "s_setreg")):
+        return _mode_step(name, parsed.operands, first_word)
+    operands = [encode(text) for text in parsed.operands]
+    if short := re.fullmatch(r"(s_(?:mov|cmov|add|mul|cmp))k(_.+)", name):  # with a 16-bit constant
+        name, constant = short[1] + short[2], first_word & 0xFFFF
+        operands[1] = LITERAL | (constant if name.endswith("u32") else ((constant ^ 0x8000) - 0x8000) % 2**32)
+        if short[1] in ("s_add", "s_mul"):
+            operands.insert(0, operands[0])
+        name = {"s_mov_i32": "s_mov_b32", "s_cmov_i32": "s_cmov_b32"}.get(name, name)
+    if comparison := re.fullmatch(r"s_cmp_([a-z]+)_(\w+)", name):
+        return Step(f"s_cmp_{comparison[2]}", 0, *operands, m=ORDERS[comparison[1]])  # type: ignore[misc]
+    if name.startswith(("s_bitcmp", "s_setpc")):
+        return Step(name, 0, *operands)
+    if name.startswith(("s_cmov", "s_bitset", "s_fmac")):  # these read their result first
+        return Step(name.replace("cmov", "cselect").replace("fmac", "fma"), *operands, operands[0])
+    if name == "s_barrier_wait" and first_word & 0xFFFF == 0xFFFF:
+        return Step("s_barrier")
+    if name == "s_trap":
+        return Step(name, m=first_word & 0xFF)
+    return Step(re.sub("fmaak|fmamk", "fma", name), *operands)
+
+
+def _mode_step(name: str, operands: list[str], first_word: int) -> Step:
+    register, first_bit, width = first_word & 63, first_word >> 6 & 31, (first_word >> 11 & 31) + 1
+    if register != 1:  # the others tell of the hardware, which is not there
+        raise NotKnown
+    field = first_bit | width << 8
+    if name.startswith("s_getreg"):
+        return Step("get_mode", encode(operands[0]), m=field)
+    return Step("set_mode", a=encode(operands[1]), m=field)

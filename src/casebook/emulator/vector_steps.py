@@ -1,0 +1,174 @@
+"""The steps of vector instructions. Packed, paired and lane-crossing forms are spelled out in simpler ones."""
+
+import re
+
+from casebook.emulator.operands import (
+    EXEC,
+    FROM_HALF,
+    HIGH_HALF,
+    NEGATE,
+    SPARE,
+    SPARE_PERMUTED,
+    SPARE_SCALAR,
+    VCC,
+    NotKnown,
+    Parsed,
+    Step,
+    encode,
+    register_of,
+    with_register,
+)
+
+# A comparison is the set of orders in which it holds: less, equal, greater and unordered.
+_POSITIVE = {"f": 0, "lt": 1, "eq": 2, "le": 3, "gt": 4, "lg": 5, "ge": 6, "o": 7}
+ORDERS = _POSITIVE | {f"n{name}": 15 - orders for name, orders in _POSITIVE.items()} | {"ne": 5, "u": 8, "t": 15}
+
+_CLAMP, _SCALES = 1, {("mul", 2): 2, ("mul", 4): 4, ("div", 2): 8}
+_FETCH_INACTIVE, _ZERO_IF_UNBOUND = 1 << 8, 1 << 9
+_SPELLINGS = [
+    (r"(_e32|_e64)?(_dpp)?$", ""),
+    (r"^v_dual_", "v_"),
+    (r"_num_|_iflag_|_pseudo_", "_"),
+    (r"_co_ci_", "_co_"),
+    (r"^v_mad_co_", "v_mad_"),
+    (r"^v_fma(ak|mk)_", "v_fma_"),
+    (r"^v_(pk_(add|sub))_([iu]16)", r"v_\1_nc_\3"),
+]
+_ACCUMULATING = re.compile(r"(v_fma|v_pk_fma)c(_f\d\d)|(v_dot2)acc(_f32_b?f16)")
+_WITH_CARRY_OUT = re.compile(r"v_(add_co|sub_co|subrev_co|mad_[iu]64|div_scale)_")
+_SATURATING = re.compile(r"v_(add|sub|subrev)_nc_")
+_REAL_RESULT = re.compile(r"v_(?!cvt|frexp_exp|pack)\w+_f\d\d|v_cvt_f\d\d_\w+|v_dot2_f32_bf16")
+
+
+def vector_steps(parsed: Parsed, rdna4: bool, lanes: int) -> list[Step]:
+    name = parsed.name
+    for pattern, replacement in _SPELLINGS:
+        name = re.sub(pattern, replacement, name, count=1)
+    operands = [encode(text) for text in parsed.operands]
+    if accumulating := _ACCUMULATING.fullmatch(name):
+        name, operands = "".join(filter(None, accumulating.groups())), [*operands, operands[0]]
+    if name.startswith("v_cmpx"):
+        operands = [EXEC, *operands[-2:]]
+    if not parsed.name.endswith("_dpp"):
+        return _plain_steps(name, operands, parsed, rdna4, lanes)
+    if name.startswith("v_cmpx"):
+        raise NotKnown
+    first = 2 if _WITH_CARRY_OUT.match(name) else 1
+    gather = _gather_step(parsed, register_of(operands[first]))
+    operands[first] = with_register(operands[first], SPARE_PERMUTED)
+    return _keeping_exec([gather, *_plain_steps(name, operands, parsed, rdna4, lanes)], lanes)
+
+
+def dual_steps(first: Parsed, second: Parsed) -> list[Step]:
+    """Two instructions that read all their sources before either writes."""
+    (early,), (late,) = (vector_steps(parsed, False, 32) for parsed in (first, second))
+    overwritten = {field: getattr(late, field) for field in "abc" if register_of(getattr(late, field)) == early.d}
+    if not overwritten:
+        return [early, late]
+    kept = {field: with_register(operand, SPARE) for field, operand in overwritten.items()}
+    return [Step("copy_all_lanes", SPARE, early.d), early, late._replace(**kept)]  # type: ignore[arg-type]
+
+
+def _plain_steps(name: str, operands: list[int], parsed: Parsed, rdna4: bool, lanes: int) -> list[Step]:
+    if name.startswith("v_wmma"):
+        return [_matrix_step(name, operands, parsed, rdna4)]
+    if name.startswith("v_pk_"):
+        return _packed_steps(name.replace("_pk_", "_"), operands, parsed)
+    if name.startswith("v_fma_mix"):
+        return [_mixed_step(name, operands, parsed)]
+    if name.startswith("v_permlane"):
+        fetch_inactive, zero, *_ = parsed.numbers("op_sel")
+        return [Step(name, *operands, m=fetch_inactive * _FETCH_INACTIVE | zero * _ZERO_IF_UNBOUND)]  # type: ignore[misc]
+    if name.startswith("v_swap_b"):
+        one, other, move = *operands, name.replace("swap", "mov")
+        return [Step(move, SPARE, one), Step(move, one, other), Step(move, other, SPARE)]
+    if name.startswith("v_s_"):  # on scalars, whichever lanes are active
+        compute = Step(name.replace("v_s_", "v_"), SPARE, operands[1], m=_output_modifiers(name, parsed))
+        steps = [Step("s_mov_b64", EXEC, 1), Step("v_mov_b32", SPARE, 0), compute]
+        return [*_keeping_exec(steps, 64), Step("v_readlane_b32", operands[0], SPARE, 0)]
+    if "op_sel" in parsed.modifiers and not name.startswith("v_dot2_f32"):
+        *high_sources, high_result = map(int, re.findall(r"\d", parsed.modifiers.pop("op_sel")))
+        for place, high in enumerate([high_result, *high_sources]):
+            operands[place] |= HIGH_HALF * high
+    if comparison := re.fullmatch(r"v_cmpx?_([a-z]+)_(\w+)", name):
+        if comparison[1] == "class":
+            return [Step(f"v_cmp_class_{comparison[2]}", *operands)]
+        return [Step(f"v_cmp_{comparison[2]}", *operands, m=ORDERS[comparison[1]])]  # type: ignore[misc]
+    carry_out = operands.pop(1) if _WITH_CARRY_OUT.match(name) else 0
+    if name == "v_cndmask_b32" and len(operands) == 3:
+        operands.append(VCC)
+    modifiers = _output_modifiers(name, parsed)
+    if "subrev" in name:
+        name, operands[1:3] = name.replace("subrev", "sub"), operands[2:0:-1]
+    return [Step(name, *operands, e=carry_out, m=modifiers)]  # type: ignore[misc]
+
+
+def _output_modifiers(name: str, parsed: Parsed) -> int:
+    if _REAL_RESULT.fullmatch(name):
+        scales = [_SCALES[how, parsed.number(how)] for how in ("mul", "div") if how in parsed.modifiers]
+        return _CLAMP * parsed.flag("clamp") | sum(scales)
+    return _CLAMP * parsed.flag("clamp") if _SATURATING.match(name) else 0
+
+
+def _packed_steps(name: str, operands: list[int], parsed: Parsed) -> list[Step]:
+    modifiers, steps = _output_modifiers(name, parsed), []
+    halves = [(0, parsed.numbers("op_sel"), parsed.numbers("neg_lo"))]
+    halves += [(HIGH_HALF, parsed.numbers("op_sel_hi", 1), parsed.numbers("neg_hi"))]
+    for half, high, negated in halves:
+        sources = [source | HIGH_HALF * high[n] | NEGATE * negated[n] for n, source in enumerate(operands[1:])]
+        steps.append(Step(name, SPARE | half, *sources, m=modifiers))  # type: ignore[misc]
+    return [*steps, Step("v_mov_b32", operands[0], SPARE)]
+
+
+def _mixed_step(name: str, operands: list[int], parsed: Parsed) -> Step:
+    high, is_half = parsed.numbers("op_sel"), parsed.numbers("op_sel_hi")
+    sources = [source | (FROM_HALF | HIGH_HALF * high[n]) * is_half[n] for n, source in enumerate(operands[1:])]
+    result = operands[0] | HIGH_HALF * ("mixhi" in name)
+    return Step(re.sub("mix(lo|hi)", "mix", name), result, *sources, m=_CLAMP * parsed.flag("clamp"))  # type: ignore[misc]
+
+
+def _matrix_step(name: str, operands: list[int], parsed: Parsed, rdna4: bool) -> Step:
+    types = re.fullmatch(r"v_wmma_(f32|f16|bf16)_16x16x16_(f16|bf16)", name)
+    if not types:
+        raise NotKnown
+    half = HIGH_HALF * parsed.numbers("op_sel")[2] if types[1] != "f32" and not rdna4 else 0
+    result, left, right, before = operands
+    layout = rdna4 | 2 * (types[2] == "bf16") | 4 * (types[1] != "f32")
+    return Step("v_wmma", result | half, left, right, before | half, m=layout)
+
+
+def _keeping_exec(steps: list[Step], lanes: int) -> list[Step]:
+    move = f"s_mov_b{lanes}"
+    return [Step(move, SPARE_SCALAR, EXEC), *steps, Step(move, EXEC, SPARE_SCALAR)]
+
+
+def _gather_step(parsed: Parsed, source: int) -> Step:
+    row = _row_sources(parsed)
+    choices = sum(lane % 16 << 4 * place for place, lane in enumerate(row))
+    with_source = sum(1 << lane for lane in range(64) if 0 <= row[lane % 16] < 16)
+    rows, banks = parsed.number("row_mask", 15), parsed.number("bank_mask", 15)
+    written = sum(1 << lane for lane in range(64) if rows >> lane // 16 & banks >> lane // 4 % 4 & 1)
+    flags = _FETCH_INACTIVE * parsed.flag("fi") | _ZERO_IF_UNBOUND * parsed.flag("bound_ctrl")
+    return Step("gather_rows", SPARE_PERMUTED, source, choices, with_source, written, flags)
+
+
+def _row_sources(parsed: Parsed) -> list[int]:
+    """The lane that each lane of a row of 16 reads. It may lie outside the row."""
+    lanes = range(16)
+    for name, size in (("quad_perm", 4), ("dpp8", 8)):
+        if name in parsed.modifiers:
+            if name == "dpp8":
+                parsed.modifiers["bound_ctrl"] = "1"
+            pattern = parsed.numbers(name)
+            return [lane - lane % size + pattern[lane % size] for lane in lanes]
+    name = next((name for name in parsed.modifiers if name.startswith("row_") and name != "row_mask"), "")
+    amount = parsed.number(name)
+    return {
+        "row_shl": [lane + amount for lane in lanes],
+        "row_shr": [lane - amount for lane in lanes],
+        "row_ror": [(lane - amount) % 16 for lane in lanes],
+        "row_mirror": [lane ^ 15 for lane in lanes],
+        "row_half_mirror": [lane ^ 7 for lane in lanes],
+        "row_share": [amount] * 16,
+        "row_xmask": [lane ^ amount for lane in lanes],
+    }[name]
