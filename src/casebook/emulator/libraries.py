@@ -40,9 +40,11 @@ def _settings(build: Build, card: Card) -> dict[str, str]:
     # Debian's builds look under /usr.
     root, tools = build.parts["hip"].root, toolchain.compiler().root
     for variable, library in (("ROCBLAS_TENSILE_LIBPATH", "rocblas"), ("HIPBLASLT_TENSILE_LIBPATH", "hipblaslt")):
-        settings |= {variable: str(folder) for folder in build.folders[0].glob(f"{library}/**/library")}
+        for folder in build.folders[0].glob(f"{library}/**/library"):
+            settings[variable] = str(folder)
     headers = next(root.glob("usr/lib/llvm-*/lib/clang/*"), toolchain.clang_headers(tools))
     return settings | {
+        "MIOPEN_DEBUG_CONV_WINOGRAD": "0",  # Debian leaves these kernels out, though MIOpen still offers them
         "MIOPEN_SYSTEM_DB_PATH": str(root / "usr/share/miopen/db"),
         "HIPRTC_COMPILE_OPTIONS_APPEND": f"--sysroot={tools} -I{root}/usr/include -isystem {headers}/include",
     }

@@ -3,31 +3,31 @@
 import re
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 
 from casebook.emulator.operands import HIGH_HALF, SPARE_SOURCE, NotKnown, Parsed, Step, encode
 
-_OPERATIONS = {
-    name: number
-    for number, names in enumerate(
-        ["load", "store", "swap|storexchg", "cmpswap|cmpstore", "add", "sub", "add_f", "pk_add_f", "min_i", "max_i", "min_u", "max_u", "and", "or", "xor", "inc", "dec"]
-    )
-    for name in names.split("|")
-}
+_VERBS = "load store swap cmpswap add sub add_f pk_add_f min_i max_i min_u max_u and or xor inc dec"
+_OPERATIONS = {name: number for number, name in enumerate(_VERBS.split())}
+_OPERATIONS |= {"storexchg": _OPERATIONS["swap"], "cmpstore": _OPERATIONS["cmpswap"]}
 _SIGNED, _TO_HALF, _INDEXED, _HAS_OFFSET = 1, 2, 4, 8
 _NAME = re.compile(
-    r"(?P<space>s|ds|buffer|global|flat|scratch)_(?:atomic_)?(?P<verb>pk_add|[a-z]+)(?P<returns>_rtn)?"
+    r"(?P<space>s|s_buffer|ds|buffer|global|flat|scratch)_(?:atomic_)?(?P<verb>pk_add|[a-z]+)(?P<returns>_rtn)?"
     r"(?P<pair>_2addr(?:_stride64)?)?(?P<half>_d16(?:_hi)?)?_(?P<type>[biuf])(?P<bits>\d+)(?P<late_half>_d16(?:_hi)?)?"
 )
 _LANE_MOVES = ("ds_bpermute_b32", "ds_permute_b32", "ds_swizzle_b32")
 
 
 def is_memory(name: str) -> bool:
-    return name.startswith(("s_load", "ds_", "buffer_", "global_", "flat_", "scratch_"))
+    return name.startswith(("s_load", "s_buffer_load", "ds_", "buffer_", "global_", "flat_", "scratch_"))
 
 
 def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
     if parsed.name in _LANE_MOVES:
         return [_lane_move(parsed, first_word & 0xFFFF)]
+    if parsed.name == "global_load_tr_b128":
+        (load,) = memory_steps(replace(parsed, name="global_load_b128"), first_word)
+        return [load, Step("transpose_halves", load.d)]
     form = _NAME.fullmatch(parsed.name)
     if not form:
         raise NotKnown
@@ -43,11 +43,11 @@ def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
     def access(offset: int) -> int:
         return int.from_bytes(struct.pack("<iBBBx", offset, size, _OPERATIONS[verb], flags), "little")
 
-    if space == "s":
+    if space in ("s", "s_buffer"):
         result, base, shift = parsed.operands
         if re.match(r"-?\d", shift):
             shift, parsed.modifiers["offset"] = "null", shift
-        return [Step("s_load", encode(result), encode(base), encode(shift), m=access(parsed.number("offset")))]
+        return [Step(f"{space}_load", encode(result), encode(base), encode(shift), m=access(parsed.number("offset")))]
 
     operands = [encode(text) for text in parsed.operands]
     high = HIGH_HALF * half.endswith("hi")

@@ -61,3 +61,14 @@ INSTRUCTION(ds_swizzle_b32) {
   if (m & 0x8000) write<u32>(w, d, EACH(u32, source[(i & ~3) | (m >> 2 * (i & 3) & 3)]));
   else write<u32>(w, d, EACH(u32, source[(i & 32) | ((((i & m) | m >> 5) ^ m >> 10) & 31)]));
 }
+
+// What a transposing load does after it has loaded: each 8 lanes hold 8 x 8 halves, which are transposed.
+#if LANES == 32
+INSTRUCTION(transpose_halves) {
+  u16 before[4][LANES][2], after[4][LANES][2];
+  __builtin_memcpy(before, &w.v[u32(d)], sizeof before);
+  for (int i = 0; i < LANES; i++)
+    for (int half = 0; half < 8; half++) after[half / 2][i][half % 2] = before[i % 8 / 2][i - i % 8 + half][i % 2];
+  if (active(w)) __builtin_memcpy(&w.v[u32(d)], after, sizeof after);
+}
+#endif

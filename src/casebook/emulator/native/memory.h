@@ -236,19 +236,29 @@ INSTRUCTION(ds) {
   finish(w, d, words, access);
 }
 
-// Scalar loads, of up to 16 words. `a` is the base, and `b` an offset.
-INSTRUCTION(s_load) {
-  Access access = as<Access>(m);
-  u64 address = (scalar<u64>(w, a) + scalar<u32>(w, b) + access.offset) & -u64(MIN(u32(access.bytes), 4u));
-  u32 words[16] = {};
-  if (LIKELY(g.memory.hold(address, access.bytes))) __builtin_memcpy(words, reinterpret_cast<u8 *>(address), access.bytes);
+// Scalar loads, of up to 16 words. `a` is the base or a buffer's descriptor, and `b` an offset.
+INLINE void load_scalars(Wave &w, Group &g, Operand d, u64 address, i64 room, Access access) {
+  u32 each = MIN(u32(access.bytes), 4u), words[16] = {};
+  address &= -u64(each);
+  if (LIKELY(room >= access.bytes && g.memory.hold(address, access.bytes))) __builtin_memcpy(words, reinterpret_cast<u8 *>(address), access.bytes);
   else
-    for (u32 word = 0; word < words_in(access); word++) {
+    for (u32 word = 0; word < words_in(access) && 4 * word + each <= room; word++) {
       Transfer transfer;
       transfer.addresses[0] = address + 4 * word;
-      transfer_lanes(*g.shared, nullptr, 0, nullptr, transfer, 1, {0, u8(MIN(u32(access.bytes), 4u)), LOAD});
+      transfer_lanes(*g.shared, nullptr, 0, nullptr, transfer, 1, {0, u8(each), LOAD});
       words[word] = transfer.words[0][0];
     }
   if (access.flags & SIGNED) words[0] = access.bytes == 1 ? (signed char)words[0] : i16(words[0]);
   for (u32 word = 0; word < words_in(access); word++) set_scalar<u32>(w, d + word, words[word]);
+}
+
+INSTRUCTION(s_load) {
+  Access access = as<Access>(m);
+  load_scalars(w, g, d, scalar<u64>(w, a) + scalar<u32>(w, b) + access.offset, access.bytes, access);
+}
+
+INSTRUCTION(s_buffer_load) {
+  Access access = as<Access>(m);
+  i64 offset = i64(scalar<u32>(w, b)) + access.offset, stride = w.s[u32(a) + 1] >> 16 & 0x3fff;
+  load_scalars(w, g, d, (scalar<u64>(w, a) << 16 >> 16) + offset, MAX(stride, 1l) * w.s[u32(a) + 2] - offset, access);
 }

@@ -129,7 +129,9 @@ static bool has_failed(const Launch &launch) { return __atomic_load_n(&launch.sh
 static bool advance(Launch &launch, Resident &resident, Tally &tally) {
   for (u64 blocks = 0; blocks < TURN * resident.wave_count && !has_failed(launch);) {
     u32 states = 0;
-    for (u64 index = 0; index < resident.wave_count; index++) {
+    // Any order is allowed between barriers. The first wave goes last: its first thread often overwrites what the
+    // others have just read, and on a card they have nearly always done so by then.
+    for (u64 index = resident.wave_count; index--;) {
       blocks += take_turn(launch, resident.waves[index], resident.group, tally);
       states |= 1 << resident.waves[index].state;
     }
