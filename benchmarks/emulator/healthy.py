@@ -92,7 +92,7 @@ def product(draw: random.Random, form: str, dtype: torch.dtype, blas: str) -> Ca
         "linear": (lambda a, b, bias: nn.functional.linear(a, b.T, bias), [(batch, m, k), (k, n), (n,)]),
     }[form]
     return Call(
-        f"{form} {name_of(dtype)} {first}{second} {' '.join('x'.join(map(str, shape)) for shape in shapes)} {blas}",
+        f"{form} {name_of(dtype)} {first}{second} {' '.join('x'.join(map(str, shape)) for shape in shapes)}, prefers {blas}",
         lambda a, b, *rest: operator(laid_out(a, first), laid_out(b, second), *rest),
         normal(dtype, *shapes),
         backward=form == "linear",

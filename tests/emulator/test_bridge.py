@@ -1,0 +1,62 @@
+"""Runs the bridge's tests where they can run, in an emulated Python. One process serves a whole class of them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from casebook.emulator.starting import download_size
+
+HERE = Path(__file__).parent
+
+
+def run_tests(emulated, tests, libraries=()):
+    arguments = [str(HERE / tests), "-q", "--noconftest", "-p", "no:cacheprovider"]
+    done = emulated(f"import pytest; raise SystemExit(pytest.main({arguments!r}))", libraries=libraries)
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+
+
+def test_the_device(emulated):
+    run_tests(emulated, "test_bridge_device.py")
+
+
+def test_products(emulated):
+    run_tests(emulated, "test_bridge_libraries.py::TestProducts", ("hipblaslt", "rocblas"))
+
+
+def test_recurrent_layers(emulated):
+    run_tests(emulated, "test_bridge_libraries.py::TestRecurrentLayers", ("hipblaslt", "rocblas", "miopen"))
+
+
+def test_convolutions(emulated):
+    run_tests(emulated, "test_bridge_libraries.py::TestConvolutions", ("rocblas", "miopen"))
+
+
+def test_solves(emulated):
+    if not os.environ.get("CASEBOOK_TEST_LARGE") and download_size("gfx1201", None, ["rocsolver"]):
+        pytest.skip("rocSOLVER is a large download; set CASEBOOK_TEST_LARGE=1 to fetch it")
+    run_tests(emulated, "test_bridge_libraries.py::TestSolves", ("rocblas", "rocsolver"))
+
+
+def test_the_process_may_fork_until_the_device_is_used(emulated):
+    code = """
+import sys, threading, torch
+torch.manual_seed(0)
+assert torch.cuda.is_available() and torch.ones(2).sum() == 2 and not torch.cuda.is_initialized()
+assert threading.active_count() == 1 and "torch._dynamo" not in sys.modules
+assert "librocblas" not in open("/proc/self/maps").read()
+torch.ones(2, device="cuda")
+assert torch.cuda.is_initialized()
+"""
+    done = emulated(code)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "setting", "expected"),
+    [("gfx1100", "", "Cublas"), ("gfx1100", "1", "Cublaslt"), ("gfx1201", "0", "Cublas")],
+)
+def test_the_preferred_library_follows_the_target_and_the_environment(emulated, monkeypatch, target, setting, expected):
+    monkeypatch.setenv("TORCH_BLAS_PREFER_HIPBLASLT", setting)
+    done = emulated("import torch; print(torch.backends.cuda.preferred_blas_library().name)", target=target)
+    assert done.stdout.split() == [expected], done.stderr

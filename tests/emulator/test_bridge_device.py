@@ -1,0 +1,167 @@
+"""The "cuda" device that the bridge presents. test_bridge.py runs these in an emulated Python.
+
+Nothing here reaches a ROCm library: the products are in float64.
+"""
+
+import copy
+import io
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from casebook.emulator import Unsupported
+
+GPU = sys.modules.get("casebook_emulator")
+__test__ = GPU is not None
+
+
+@pytest.fixture
+def activity():
+    GPU.activity.take()
+    return GPU.activity
+
+
+def test_the_card_says_that_it_is_emulated():
+    properties = torch.cuda.get_device_properties("cuda")
+    assert properties.gcnArchName == "gfx1201" and "emulated" in torch.cuda.get_device_name(0)
+    assert torch.version.hip == "7.2.4" and torch.accelerator.current_accelerator().type == "cuda"
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.ones(1).to("cuda:1")
+
+
+def test_tensors_arrive_in_every_way():
+    host = torch.arange(6.0).reshape(2, 3)
+    there = host.cuda()
+    made = [host.to("cuda"), host.to(0), host.to(there), host.type_as(there), host.to("cuda", torch.half)]
+    made += [torch.tensor([1], device="cuda"), torch.as_tensor(host.numpy(), device="cuda"), torch.as_tensor(there)]
+    made += [torch.eye(2, device="cuda"), torch.randn_like(there), torch.zeros_like(host, device="cuda")]
+    made += [there.new_ones(2), there.new_tensor([1]), there.T, there[torch.tensor([0])], there + 1, there.half()]
+    made += [there.data, there.contiguous(), torch.cat([there, there]), there.max(0).indices, copy.deepcopy(there)]
+    made += [nn.functional.one_hot(there.long()), nn.utils.rnn.pad_sequence([there, there[:1]]), there.to_sparse()]
+    assert [index for index, tensor in enumerate(made) if tensor.device != torch.device("cuda:0")] == []
+    assert not host.is_cuda and there.to("cuda") is there and "cuda:0" in repr(there)
+    with torch.device("cuda"):
+        assert torch.tensor([1]).is_cuda and nn.Linear(2, 2).weight.is_cuda
+
+
+def test_tensors_leave_and_stay_away():
+    there = torch.ones(3, device="cuda")
+    filled = torch.zeros(3)
+    filled[:] = there
+    left = [there.cpu(), there.to("cpu", torch.float64), torch.as_tensor(there, device="cpu"), filled]
+    left += [torch.ones_like(there, device="cpu"), there.new_ones(1, device="cpu"), torch.zeros(3).copy_(there)]
+    assert [index for index, tensor in enumerate(left) if not tensor.is_cpu] == [] and there.is_cuda
+    left[0].zero_()
+    assert there.sum() == 3
+
+
+def test_gradients_go_back_to_where_their_tensors_are():
+    host = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    layer = nn.Linear(3, 2).to("cuda", torch.float64)
+    layer(host.cuda())[0].cpu().backward()
+    assert host.grad.is_cpu and layer.weight.grad.is_cuda and layer.bias.grad.is_cuda
+    assert torch.equal(host.grad, layer.weight[0].cpu())
+    assert layer.cpu().weight.is_cpu and layer.weight.grad.is_cpu
+
+
+def test_only_arithmetic_on_the_device_is_tallied(activity):
+    host = torch.ones(4, 4)
+    (host @ host).relu()
+    there = host.cuda().view(2, 8).clone().double()
+    assert activity.take()["on_cpu"] == {}
+    (there @ there.T).relu_()
+    with torch.inference_mode():
+        assert nn.functional.linear(there, there).is_cuda
+    assert activity.take()["on_cpu"] == {"mm": 2, "relu": 1}
+
+
+def test_other_threads_and_compiled_code_stay_on_the_bridge(activity):
+    there = torch.ones(2, device="cuda")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.sin, there).result().is_cuda
+    with pytest.warns(UserWarning, match="uncompiled"):
+        assert torch.compile(torch.cos)(there).is_cuda
+    assert activity.take()["on_cpu"] == {"sin": 1, "cos": 1, "torch.compile": 1}
+    with pytest.raises(Unsupported, match="graph capture"):
+        torch.cuda.CUDAGraph()
+
+
+def test_a_mode_above_sees_the_device():
+    seen = []
+
+    class Above(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            seen.append((result.is_cuda, result.cpu().is_cuda, torch.ones(1, device=result.device).is_cuda))
+            return result
+
+    with Above():
+        torch.ones(2, device="cuda").exp()
+    assert seen == [(True, False, True)] * 2
+    with torch._C._DisableTorchDispatch():
+        assert torch.zeros(2, device="cuda").is_cuda
+
+
+def test_the_device_has_its_own_random_numbers():
+    torch.manual_seed(1)
+    on_host = torch.rand(4)
+    torch.manual_seed(1)
+    on_device = torch.rand(4, device="cuda")
+    assert torch.equal(torch.rand(4), on_host) and not torch.equal(on_device.cpu(), on_host)
+    torch.cuda.manual_seed(1)
+    with torch.random.fork_rng(devices=[0]):
+        torch.rand(4, device="cuda")
+    assert torch.equal(torch.rand(4, device="cuda"), on_device)
+    generator = torch.Generator("cuda").manual_seed(2)
+    assert torch.rand(1, generator=generator, device=generator.device).is_cuda
+    assert isinstance(torch.default_generator, torch.Generator) and torch.Generator().device.type == "cpu"
+
+
+def test_saved_tensors_keep_their_device_unless_mapped():
+    file = io.BytesIO()
+    torch.save([torch.ones(2, device="cuda"), torch.ones(2)], file)
+    for location, expected in ((None, [True, False]), ("cpu", [False, False]), ("cuda", [True, True])):
+        file.seek(0)
+        assert [tensor.is_cuda for tensor in torch.load(file, map_location=location)] == expected
+
+
+def test_autocast_casts_only_on_the_device():
+    host = torch.ones(2, 3)
+    there, slope = host.cuda(), torch.ones(1, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        narrow = torch.prelu(there, slope)
+        assert narrow.dtype == torch.bfloat16 and narrow.softmax(1).dtype == torch.float32
+        assert (host @ host.T).dtype == torch.float32 and host.half().exp().dtype == torch.float16
+    assert torch.prelu(there, slope).dtype == torch.float32
+
+
+def test_a_training_loop_runs_unchanged():
+    model = nn.Sequential(nn.LayerNorm(3), nn.Dropout(0.1), nn.PReLU()).cuda()
+    optimiser, scaler = torch.optim.AdamW(model.parameters(), 0.1), torch.amp.GradScaler()
+    loader = torch.utils.data.DataLoader(torch.randn(160, 3), batch_size=8, shuffle=True, pin_memory=True)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    losses = []
+    for batch in loader:
+        optimiser.zero_grad()
+        with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+            loss = model(batch.to("cuda", non_blocking=True)).pow(2).mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        losses.append(loss.item())
+    end.record()
+    torch.cuda.synchronize()
+    assert losses[-1] < losses[0] / 4 and start.elapsed_time(end) > 0
+    assert all(state["exp_avg"].is_cuda for state in optimiser.state.values())
+
+
+def test_a_bad_product_gets_torchs_own_error():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        torch.ones(2, 3, device="cuda") @ torch.ones(2, 3, device="cuda")
+    with pytest.raises(RuntimeError, match="same dtype"):
+        torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda").half()
