@@ -211,10 +211,12 @@ class MiOpenRnn:
         """The backward pass needs no seed: it finds the mask in the reserve."""
         descriptor = held.enter_context(self._miopen.descriptor("miopenCreateDropoutDescriptor"))
         seed = c_ulonglong(self._randomness.draw_seed() if reseeds else 0)
-        self._miopen.call(
+        status = self._miopen.status_of(
             "miopenSetDropoutDescriptor" if reseeds else "miopenRestoreDropoutDescriptor",
             *(descriptor, self._miopen.handle, c_float(rate), *self._dropout_states, seed, False, False, _XORWOW),
         )
+        if status:  # the likely cause is the install, so it must not pass for a fault
+            raise self._miopen.gpu.activity.lacks("MIOpen's dropout, whose kernel needs rocRAND's headers to compile")
         return descriptor
 
     def _weight_count(self, of: _Descriptors, dtype: torch.dtype) -> int:
