@@ -12,7 +12,7 @@ import pytest
 from casebook.book.chapters import _featured
 from casebook.book.evidence import Evidence
 from casebook.book.lookup import picker_script
-from casebook.cases import all_cases, find_case
+from casebook.cases import Scope, all_cases, find_case
 from casebook.comparing import caveat, compare_runs, stack_differences
 from casebook.parameters import notebook_digest, read_notebook
 from casebook.problems import CasebookError
@@ -330,6 +330,12 @@ def test_an_emulated_run_replaces_only_its_own_repeat(make_run, tmp_path):
     twin = make_run(tmp_path, {"one": "clean"}, emulate="gfx1201")
     new = load_run(make_run(tmp_path / ".new", {"one": "clean"}, emulate="gfx1201"))
     assert [run.folder for run in outdated_by(new, tmp_path)] == [twin]
+
+
+def test_a_scope_may_have_several_ranges():
+    case = find_case("cholesky-race").model_copy(update={"scope": Scope(rocm=["==7.2.4", ">=7.14,<7.15"])})
+    standings = [case.standing("gfx1201", rocm) for rocm in ("7.2.4", "7.10", "7.14.1")]
+    assert standings == ["affected", "untested", "affected"]
 
 
 MLP = "mlp-large-batch"

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from casebook.hunt.script import libraries_for
+
 STAND_IN = """
 import os, sys, torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -79,3 +81,11 @@ def test_a_fault_with_a_control_counts_and_its_files_say_emulated(hunt_emulated,
     assert done.returncode == 1 and "right at 40, fails at 41" in done.stdout and "on the emulator: env" in done.stdout
     assert "No GPU ran this" in (tmp_path / "out/mm-float32/report.md").read_text()
     assert 'libraries = ["rocblas"]' in (tmp_path / "out/mm-float32/mm-float32.toml").read_text()
+
+
+def test_the_libraries_that_a_script_leads_to_are_fetched_before_its_time_starts(tmp_path):
+    (tmp_path / "model.py").write_text("layer = nn.Conv2d(3, 3, 1)")
+    (tmp_path / "plain.py").write_text(PRODUCT)
+    (tmp_path / "script.py").write_text("import model")
+    assert libraries_for(tmp_path / "plain.py") == ["hipblaslt", "rocblas"]
+    assert libraries_for(tmp_path / "script.py") == ["hipblaslt", "rocblas", "miopen"]

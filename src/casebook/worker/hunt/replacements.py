@@ -64,4 +64,6 @@ def _is_foreign(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         file = value.__code__.co_filename
         return not file.startswith(_TORCH_FOLDER) and _EMULATOR_FOLDER not in file
+    if isinstance(value, type):  # wrapped in a function, a class would break isinstance
+        return False
     return callable(value) and type(value).__module__.split(".")[0] not in ("builtins", "torch", "pybind11_builtins")

@@ -174,6 +174,7 @@ class Watch(TorchDispatchMode):
             return self._run(kind, operator, args, kwargs)
         prepared = self._attempt(kind, self._prepare, kind, args, kwargs)
         known = len(self._faulty), self._random_calls
+        settings = current_settings() if self.ledger.emulated else None
         before_run = time.monotonic()
         try:
             result = self._run(kind, _waited_for(operator), args, kwargs)
@@ -181,6 +182,8 @@ class Watch(TorchDispatchMode):
             if off_kernels := self.ledger.enter():
                 kind.reason, kind.due = off_kernels, float("inf")
         started += time.monotonic() - before_run
+        if settings:  # what the emulator sets as it loads a library is not the script's, and would misdirect a card
+            self._settings.update(current_settings().items() - settings.items())
         # Inside a function, an operator may have been random, or have been blamed already.
         if prepared and not off_kernels and known == (len(self._faulty), self._random_calls):
             self._attempt(kind, self._check, kind, prepared, result)

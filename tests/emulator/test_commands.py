@@ -1,0 +1,68 @@
+"""`hunt` and `bisect` on AMD's own kernels, on both sides of the first case's edge."""
+
+import json
+import subprocess
+
+from casebook.emulator.starting import emulated_python
+
+SCRIPT = """\
+import torch
+
+layer = torch.nn.Linear(8, 3).to("cuda")
+layer(torch.randn(600_000, 8, device="cuda")).relu()
+"""
+
+CASE = """\
+# %% tags=["parameters"]
+device = "auto"
+python = ""
+
+# %%
+from casebook import open_case
+from casebook.worker.oracle import judge_product
+
+case = open_case("product", globals())
+stack = case.stack("torch")
+
+
+def product(rows, device):
+    import torch
+
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(8, 3).requires_grad_(False).to(device), torch.randn(rows, 8, device=device)
+    return judge_product(layer(inputs), inputs, layer.weight.T, layer.bias)
+
+
+case.record("rows", stack.probe(product, rows=524_289), control=stack.probe(product, rows=524_288))
+"""
+
+
+def hunt(casebook, folder, target):
+    (folder / "script.py").write_text(SCRIPT)
+    done = casebook("hunt", "script.py", "--emulate", target, "--json", cwd=folder)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_a_hunt_finds_the_edge_on_gfx1201_and_its_reproducer_clears_gfx1100(casebook, need_rocm, tmp_path):
+    need_rocm("hipblaslt", "rocblas")
+    status, found = hunt(casebook, tmp_path, "gfx1201")
+    [fault] = found["faults"]
+    assert (status, found["evidence"], fault["known_case"], fault["proven"]) == (1, "emulated", "mlp-large-batch", True)
+    assert [(edge["last_good"], edge["exact"]) for edge in fault["boundaries"]] == [(524_288, True)]
+    assert "os.environ" not in (tmp_path / fault["reproducer"]).read_text()
+    assert subprocess.run([emulated_python("gfx1100", None), tmp_path / fault["reproducer"]]).returncode == 0
+
+
+def test_a_hunt_on_gfx1100_is_quiet_and_says_what_ran_where(casebook, need_rocm, tmp_path):
+    need_rocm("hipblaslt", "rocblas")
+    status, found = hunt(casebook, tmp_path, "gfx1100")
+    assert (status, found["checked"]) == (0, 1)
+    assert (list(found["operators"]["on_amd"]), list(found["operators"]["on_cpu"])) == (["addmm"], ["relu"])
+
+
+def test_bisect_over_emulated_stacks(casebook, need_rocm, tmp_path):
+    need_rocm("hipblaslt", "rocblas")
+    (tmp_path / "product.py").write_text(CASE)
+    (tmp_path / "stacks.toml").write_text('stacks.a.emulate = "gfx1100"\nstacks.b.emulate = "gfx1201"')
+    done = casebook("bisect", "product.py", "--json", cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["first_changed"]) == (1, "b")
