@@ -45,10 +45,10 @@ class NamedStack(BaseModel):
         """The command that starts its Python. An emulated stack first fetches these libraries."""
         if self.emulate is None:
             return self.python
-        from casebook.emulator import starting
+        from casebook.emulator.starting import prepare, python_command
 
-        command = starting.python_command(self.emulate, self.rocm)
-        starting.prepare(self.emulate, self.rocm, sorted(set(libraries)))
+        command = python_command(self.emulate, self.rocm)
+        prepare(self.emulate, self.rocm, sorted(set(libraries)))
         return command
 
 
