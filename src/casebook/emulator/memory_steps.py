@@ -11,6 +11,7 @@ _VERBS = "load store swap cmpswap add sub add_f pk_add_f min_i max_i min_u max_u
 _OPERATIONS = {name: number for number, name in enumerate(_VERBS.split())}
 _OPERATIONS |= {"storexchg": _OPERATIONS["swap"], "cmpstore": _OPERATIONS["cmpswap"]}
 _SIGNED, _TO_HALF, _INDEXED, _HAS_OFFSET = 1, 2, 4, 8
+_ACCESS = struct.Struct("<iBBBx")
 _NAME = re.compile(
     r"(?P<space>s|s_buffer|ds|buffer|global|flat|scratch)_(?:atomic_)?(?P<verb>pk_add|[a-z]+)(?P<returns>_rtn)?"
     r"(?P<pair>_2addr(?:_stride64)?)?(?P<half>_d16(?:_hi)?)?_(?P<type>[biuf])(?P<bits>\d+)(?P<late_half>_d16(?:_hi)?)?"
@@ -20,6 +21,12 @@ _LANE_MOVES = ("ds_bpermute_b32", "ds_permute_b32", "ds_swizzle_b32")
 
 def is_memory(name: str) -> bool:
     return name.startswith(("s_load", "s_buffer_load", "ds_", "buffer_", "global_", "flat_", "scratch_"))
+
+
+def bytes_loaded(step: Step) -> int:
+    """0 for a store or an atomic."""
+    _, size, operation, _ = _ACCESS.unpack(step.m.to_bytes(8, "little"))
+    return size if operation == _OPERATIONS["load"] else 0
 
 
 def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
@@ -41,7 +48,7 @@ def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
     returns = _returns_old_value(parsed) or bool(form["returns"])
 
     def access(offset: int) -> int:
-        return int.from_bytes(struct.pack("<iBBBx", offset, size, _OPERATIONS[verb], flags), "little")
+        return int.from_bytes(_ACCESS.pack(offset, size, _OPERATIONS[verb], flags), "little")
 
     if space in ("s", "s_buffer"):
         result, base, shift = parsed.operands

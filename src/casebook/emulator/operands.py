@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 INTEGER, LITERAL, FLOAT, UPPER_WORD, SCALAR, VECTOR = (kind << 32 for kind in range(6))
-NEGATE, ABSOLUTE, HIGH_HALF, FROM_HALF = (1 << bit for bit in range(36, 40))
+NEGATE, ABSOLUTE, HIGH_HALF, FROM_HALF, ALL_LANES = (1 << bit for bit in range(36, 41))
 _KIND, _WORD = 15 << 32, 2**32 - 1
 
 VCC, EXEC = SCALAR | 106, SCALAR | 126

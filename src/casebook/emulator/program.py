@@ -5,7 +5,6 @@ the same steps inlined, and are kept on disk under a digest of those steps.
 """
 
 import ctypes
-import hashlib
 import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from pathlib import Path
 from casebook.emulator import toolchain
 from casebook.emulator.cards import Card
 from casebook.emulator.code_object import CodeObject, Kernel
+from casebook.emulator.compiled_forms import EVERY_SURPRISE, Form, digest
 from casebook.emulator.disassembly import instruction_at
 from casebook.emulator.operands import Step
 from casebook.emulator.translation import translate_block
@@ -26,7 +26,7 @@ _RUNS_WORTH_COMPILING = 500
 class _Block(ctypes.Structure):
     """As in native/scheduler.h."""
 
-    _fields_ = [(name, ctypes.c_uint64) for name in ("compiled", "steps", "length", "end", "runs")]
+    _fields_ = [(name, ctypes.c_uint64) for name in ("compiled", "steps", "length", "end", "slow_runs", "surprises")]
 
 
 def cores() -> int:
@@ -58,7 +58,7 @@ class Program:
         self._rdna4 = card.major >= 12
         self._blocks: dict[int, tuple[_Block, tuple[Step, ...], object]] = {}
         self._translating, self._compiling = threading.Lock(), threading.Lock()
-        self._folder = toolchain.compiled_folder() / _digest((card.target, kernel.name, kernel.lanes))
+        self._folder = toolchain.compiled_folder() / digest((card.target, kernel.name, kernel.lanes))
         self._compiled = [ctypes.CDLL(str(path)) for path in self._folder.glob("*.so")]
 
     def translate(self, offset: int) -> None:
@@ -71,38 +71,38 @@ class Program:
             )
             words = [word for function, *operands in steps for word in (address(function), *operands)]
             calls = (ctypes.c_uint64 * len(words))(*words)
-            block = _Block(self._compiled_form(steps), ctypes.addressof(calls), len(steps), end)
+            block = _Block(0, ctypes.addressof(calls), len(steps), end)
+            self._use_compiled(block, steps)
             self._blocks[offset] = block, steps, calls
             ctypes.c_uint64.from_buffer(self.table, 2 * offset).value = ctypes.addressof(block)
 
     def compile_busy_blocks(self, least_runs: int = _RUNS_WORTH_COMPILING) -> None:
+        """A compiled block that keeps meeting a surprise is compiled again, to allow for it."""
         with self._compiling:
-            slow = [(block, steps) for block, steps, _ in list(self._blocks.values()) if not block.compiled]
-            busy = sorted(
-                {steps for block, steps in slow if block.runs >= least_runs}, key=lambda steps: (len(steps), steps)
-            )
-            shares = [share for first in range(cores()) if (share := busy[first :: cores()])]
+            busy = [(block, steps) for block, steps, _ in list(self._blocks.values()) if block.slow_runs >= least_runs]
+            forms = {Form(steps, block.surprises) for block, steps in busy}
+            new = sorted((form for form in forms if not self._address(form)), key=lambda form: (len(form.steps), form))
+            shares = [share for first in range(cores()) if (share := new[first :: cores()])]
             with ThreadPoolExecutor() as pool:
                 self._compiled += [ctypes.CDLL(str(path)) for path in pool.map(self._compile, shares)]
-            for block, steps in slow:
-                block.compiled = self._compiled_form(steps)
+            for block, steps in busy:
+                block.slow_runs = 0
+                self._use_compiled(block, steps)
 
-    def _compile(self, blocks: list[tuple[Step, ...]]) -> Path:
+    def _compile(self, forms: list[Form]) -> Path:
         lanes = self.kernel.lanes
-        source = '#include "instructions.h"\n' + "".join(map(_function_source, blocks))
-        path = self._folder / f"{_digest(source)}.so"
-        return toolchain.shared_library(path, source, [f"-DLANES={lanes}"], needs=[instruction_library(lanes)])
+        source = '#include "instructions.h"\n' + "".join(form.source() for form in forms)
+        path = self._folder / f"{digest(source)}.so"
+        return toolchain.shared_library(path, source, [f"-DLANES={lanes}"], [instruction_library(lanes)])
 
-    def _compiled_form(self, steps: tuple[Step, ...]) -> int:
-        name = f"block_{_digest(steps)}" if self._compiled else ""
+    def _use_compiled(self, block: _Block, steps: tuple[Step, ...]) -> None:
+        """The form that allows for the most."""
+        for surprises in range(EVERY_SURPRISE, -1, -1) if self._compiled else ():
+            if address := self._address(Form(steps, surprises)):
+                block.compiled, block.surprises = address, block.surprises | surprises
+                return
+
+    def _address(self, form: Form) -> int | None:
+        name = form.name
         found = next((function for library in self._compiled if (function := getattr(library, name, None))), None)
-        return ctypes.cast(found, ctypes.c_void_p).value or 0 if found else 0
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
-
-
-def _function_source(steps: tuple[Step, ...]) -> str:
-    calls = "".join(f"  {function}(w, g, {', '.join(map(hex, operands))});\n" for function, *operands in steps)
-    return f'extern "C" void block_{_digest(steps)}(Wave &__restrict w, Group &__restrict g) {{\n{calls}}}\n'
+        return ctypes.cast(found, ctypes.c_void_p).value if found else None

@@ -87,7 +87,7 @@ def compiled_folder() -> Path:
     """Compiled code suits one compiler, one version of our sources and one kind of processor."""
     features = re.search(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.M)
     digest = hashlib.sha256(f"{compiler().root.name} {features and features[0]}".encode())
-    for source in [Path(__file__), *sorted(SOURCES.iterdir())]:
+    for source in [Path(__file__), SOURCES.with_name("compiled_forms.py"), *sorted(SOURCES.iterdir())]:
         digest.update(source.read_bytes())
     return emulator_cache() / f"compiled-{digest.hexdigest()[:12]}"
 

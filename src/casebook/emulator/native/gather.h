@@ -20,6 +20,17 @@ template <int set> INLINE Sixteen set_of(V<u32> lanes) {
 
 constexpr u32 SIGN = 1u << 31;  // the processor's offsets are signed
 
+// Whether each set of 16 lanes names 16 words in a row, as code that is tuned for a GPU tends to.
+INLINE bool in_rows(V<u32> offsets, Mask lanes) {
+#define ROW(n) (Sixteen{0, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60} + i32(offsets[16 * (n)] & ~SIGN))
+  return !(mask_of(ALL_SETS(ROW) != offsets) & lanes);
+}
+
+INLINE V<u32> read_rows(const u8 *base, V<u32> offsets, Mask lanes) {
+#define READ(n) __builtin_ia32_loaddqusi512_mask(reinterpret_cast<const i32 *>(base + (offsets[16 * (n)] & ~SIGN)), Sixteen{}, lanes >> 16 * (n))
+  return ALL_SETS(READ);
+}
+
 INLINE V<u32> gather(const u8 *base, V<u32> offsets, Mask lanes) {
 #define GATHER(n) __builtin_ia32_gathersiv16si(Sixteen{}, base + SIGN, set_of<n>(offsets ^ SIGN), lanes >> 16 * (n), 1)
   return ALL_SETS(GATHER);
@@ -40,6 +51,9 @@ INLINE V<u32> pick(const u8 *window, V<u32> words) {
 }
 
 #else
+
+INLINE bool in_rows(V<u32>, Mask) { return false; }
+INLINE V<u32> read_rows(const u8 *, V<u32>, Mask) { __builtin_unreachable(); }
 
 INLINE V<u32> gather(const u8 *base, V<u32> offsets, Mask lanes) {
   V<u32> words = 0;

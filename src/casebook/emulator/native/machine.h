@@ -33,7 +33,7 @@ template <class T> INLINE T select(Mask mask, T set, T clear) { return as<V<bool
 // These numbers are shared with operands.py and translation.py.
 enum : u32 { VCC = 106, TTMP = 108, M0 = 125, EXEC = 126, SCC = 128, MODE = 129, SCALARS = 136, VECTORS = 260 };
 enum Kind : u32 { INTEGER, LITERAL, FLOAT, UPPER_WORD, SCALAR, VECTOR };
-enum : u64 { NEGATE = 1ul << 36, ABSOLUTE = 1ul << 37, HIGH_HALF = 1ul << 38, FROM_HALF = 1ul << 39 };
+enum : u64 { NEGATE = 1ul << 36, ABSOLUTE = 1ul << 37, HIGH_HALF = 1ul << 38, FROM_HALF = 1ul << 39, ALL_LANES = 1ul << 40 };
 enum : u64 { CLAMP = 1, TIMES_2 = 2, TIMES_4 = 4, HALVED = 8 };
 // Flat addresses that mean the workgroup's or the lane's own memory. No host address is this high.
 enum : u32 { SHARED_APERTURE = 0x1000000, PRIVATE_APERTURE = 0x2000000 };
@@ -44,11 +44,15 @@ INLINE Kind kind_of(Operand operand) { return Kind(operand >> 32 & 15); }
 enum State : u32 { RUNNING, AT_BARRIER, ENDED };
 enum Failure : u32 { NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED };
 
+// A block is compiled without the code for those of these that it has never met.
+enum Surprise : u32 { IDLE_LANES = 1, SCATTERED_READS = 2 };
+
 struct Wave {
   V<u32> v[VECTORS];
   u32 s[SCALARS];
   u64 next;  // the next block's offset in the code object
   State state;
+  u32 lds_bytes, surprises;
   u8 *scratch;
 };
 
@@ -63,16 +67,27 @@ struct Shared {
   }
 };
 
+constexpr u32 MOST_LDS = 65536;
+
 struct Group {
-  alignas(64) u8 lds[65536 + 256];  // the margin lets a vector be read whole at the very end
-  u32 lds_bytes;
-  Regions memory;
+  alignas(64) u8 lds[MOST_LDS + 256];  // the margin lets a vector be read whole at the very end
+  // The newest regions, among which are a call's operands. They are searched all at once.
+  using Recent = u64 __attribute__((ext_vector_type(16)));
+  Recent starts, sizes;
   Shared *shared;
+
+  [[gnu::always_inline]] Region recent_around(u64 address) const {
+    using Found = bool __attribute__((ext_vector_type(16)));
+    u16 found = as<u16>(__builtin_convertvector(address - starts < sizes, Found));
+    u32 index = __builtin_ctzg(found, 0);
+    u64 start = reinterpret_cast<const u64 *>(&starts)[index];
+    return {start, start + reinterpret_cast<const u64 *>(&sizes)[index]};  // if none is, the caller's check fails
+  }
 };
 
 // An instruction is called with its result `d`, its sources `a` to `c`, one more operand `e`, and its modifiers `m`.
 // The library exports each one, to be called step by step. A block that runs often has them inlined.
-#define OPERANDS Wave &__restrict w, Group &__restrict g, Operand d, Operand a, Operand b, Operand c, Operand e, u64 m
+#define OPERANDS Wave &w, Group &g, Operand d, Operand a, Operand b, Operand c, Operand e, u64 m
 #ifdef LIBRARY
 #define INSTRUCTION(name) extern "C" void name(OPERANDS)
 #else
@@ -111,6 +126,7 @@ template <class T> INLINE void set_scalar(Wave &w, Operand operand, Wide<T> valu
 
 constexpr Operand scalar_register(u32 number) { return u64(SCALAR) << 32 | number; }
 INLINE Mask active(const Wave &w) { return scalar<Mask>(w, scalar_register(EXEC)); }
+INLINE bool all_active(const Wave &w) { return active(w) == ~Mask(0); }
 INLINE void set_lane_bits(Wave &w, Operand operand, Mask bits) { set_scalar<Mask>(w, operand, bits & active(w)); }
 
 template <class T> INLINE V<Bits<T>> bits(const Wave &w, Operand operand) {
@@ -130,7 +146,9 @@ template <class T> INLINE V<Wide<T>> read(const Wave &w, Operand operand) {
   else return as<V<T>>(bits<T>(w, operand));
 }
 
-INLINE void write_word(Wave &w, u32 number, V<u32> value) { w.v[number] = select(active(w), value, w.v[number]); }
+INLINE void write_word(Wave &w, Operand operand, V<u32> value) {
+  w.v[u32(operand)] = operand & ALL_LANES ? value : select(active(w), value, w.v[u32(operand)]);
+}
 
 template <class T> INLINE void write(Wave &w, Operand operand, V<Wide<T>> value, u64 modifiers = 0) {
   using W = Wide<T>;
@@ -138,13 +156,12 @@ template <class T> INLINE void write(Wave &w, Operand operand, V<Wide<T>> value,
     if (modifiers & (TIMES_2 | TIMES_4 | HALVED)) value *= W(modifiers & HALVED ? 0.5 : modifiers & TIMES_2 ? 2 : 4);
     if (modifiers & CLAMP) value = value > W(1) ? V<W>(1) : value > W(0) ? value : V<W>(0);
   }
-  u32 number = operand;
   if constexpr (sizeof(T) == 2) {
-    V<u32> half = to<u32>(as<V<u16>>(to<T>(value))), old = w.v[number];
-    write_word(w, number, operand & HIGH_HALF ? (old & 0xffff) | half << 16 : (old & 0xffff0000) | half);
+    V<u32> half = to<u32>(as<V<u16>>(to<T>(value))), old = w.v[u32(operand)];
+    write_word(w, operand, operand & HIGH_HALF ? (old & 0xffff) | half << 16 : (old & 0xffff0000) | half);
   } else {
-    write_word(w, number, to<u32>(as<V<Bits<T>>>(value)));
-    if constexpr (sizeof(T) == 8) write_word(w, number + 1, to<u32>(as<V<u64>>(value) >> 32));
+    write_word(w, operand, to<u32>(as<V<Bits<T>>>(value)));
+    if constexpr (sizeof(T) == 8) write_word(w, operand + 1, to<u32>(as<V<u64>>(value) >> 32));
   }
 }
 

@@ -93,33 +93,45 @@ extern "C" void transfer_lanes(Shared &shared, u8 *lds, u32 lds_bytes, u8 *scrat
   }
 }
 #else
-extern "C" [[gnu::cold]] void transfer_lanes(Shared &, u8 *, u32, u8 *, Transfer &, Mask, Access);
+extern "C" void transfer_lanes(Shared &, u8 *, u32, u8 *, Transfer &, Mask, Access);
+#endif
+
+// A compiled block holds only the quick ways. Where one does not apply, the instruction changes nothing and answers
+// false, and the rest of the block runs step by step. Atomics have no quick way.
+#ifdef LIBRARY
+#define ACCESS(name) extern "C" bool name(OPERANDS)
+#define UNLESS_COMPILED(access)
+#else
+#define ACCESS(name) INLINE bool name(OPERANDS)
+#define UNLESS_COMPILED(access) if (access.operation <= STORE) return false
 #endif
 
 INLINE u32 words_in(Access access) { return (access.bytes + 3) / 4; }
 #define FOR_WORDS(word, count) _Pragma("unroll") for (u32 word = 0; word < 4; word++) if (word < (count))
 
-INLINE V<u32> stored(const Wave &w, Operand e, u32 word) { return e & HIGH_HALF ? w.v[u32(e)] >> 16 : w.v[u32(e) + word]; }
-
-INLINE void deliver(Wave &w, Operand d, u32 word, V<u32> value, Access access) {
-  if (access.bytes < 4) {
-    int spare = 32 - 8 * access.bytes;
-    value = access.flags & SIGNED ? to<u32>(to<i32>(value) << spare >> spare) : value << spare >> spare;
-  }
-  if (access.flags & TO_HALF) write<u16>(w, d, value);
-  else write<u32>(w, d + word, value);
-}
-
 struct Words {
   V<u32> of[4];
 };
+
+INLINE V<u32> stored(const Wave &w, Operand e, u32 word) { return e & HIGH_HALF ? w.v[u32(e)] >> 16 : w.v[u32(e) + word]; }
+
+INLINE bool deliver(Wave &w, Operand d, Words words, Access access) {
+  if (kind_of(d) != VECTOR) return true;
+  if (access.bytes < 4) {
+    int spare = 32 - 8 * access.bytes;
+    words.of[0] = access.flags & SIGNED ? to<u32>(to<i32>(words.of[0]) << spare >> spare) : words.of[0] << spare >> spare;
+  }
+  if (access.flags & TO_HALF) write<u16>(w, d, words.of[0]);
+  else FOR_WORDS(word, words_in(access)) write<u32>(w, d + word, words.of[word]);
+  return true;
+}
 
 INLINE Words by_lanes(Wave &w, Group &g, Operand e, V<u64> addresses, Mask lanes, Access access) {
   Transfer transfer;
   __builtin_memcpy(transfer.addresses, &addresses, sizeof addresses);
   u32 given = access.operation == LOAD ? 0 : words_in(access) * (access.operation == COMPARE_AND_SWAP ? 2 : 1);
   FOR_WORDS(word, given) { V<u32> value = stored(w, e, word); __builtin_memcpy(transfer.words[word], &value, sizeof value); }
-  transfer_lanes(*g.shared, g.lds, g.lds_bytes, w.scratch, transfer, lanes, access);
+  transfer_lanes(*g.shared, g.lds, w.lds_bytes, w.scratch, transfer, lanes, access);
   Words words;
   FOR_WORDS(word, words_in(access)) {
     __builtin_memcpy(&words.of[word], transfer.words[word], sizeof(V<u32>));
@@ -130,6 +142,7 @@ INLINE Words by_lanes(Wave &w, Group &g, Operand e, V<u64> addresses, Mask lanes
 
 // The quick way, once every lane is known to lie in one piece of memory.
 INLINE Words at_once(Wave &w, Operand e, u8 *base, V<u32> offsets, Mask lanes, Access access) {
+  if (access.operation == LOAD && access.bytes == 4 && in_rows(offsets, lanes)) return {read_rows(base, offsets, lanes)};
   Words words;
   FOR_WORDS(word, words_in(access)) {
     if (access.operation == LOAD) words.of[word] = gather(base + 4 * word, offsets, lanes);
@@ -145,120 +158,141 @@ INLINE Words at_once(Wave &w, Operand e, u8 *base, V<u32> offsets, Mask lanes, A
   return words;
 }
 
-INLINE void finish(Wave &w, Operand d, Words words, Access access) {
-  if (kind_of(d) == VECTOR) FOR_WORDS(word, words_in(access)) deliver(w, d, word, words.of[word], access);
-}
-
 // How far past its address an access touches the host: a narrow load is gathered as a whole word.
 INLINE u32 reach(Access access) { return access.operation == LOAD ? 4 * words_in(access) : access.bytes; }
 
-INLINE Words from_base(Wave &w, Group &g, Operand e, u64 base, V<u32> offsets, Mask lanes, Access access) {
-  if (!lanes) return {};
-  Region region = g.memory.around(base + offsets[__builtin_ctzl(lanes)]);
+INLINE bool from_base(Wave &w, Group &g, Operand d, Operand e, u64 base, V<u32> offsets, Mask lanes, Access access) {
+  Region region = g.recent_around(base + offsets[__builtin_ctzg(lanes, 0)]);
   i64 first = region.start - base, last = region.end - base - reach(access);
-  Mask outside = mask_of(offsets < u32(MAX(first, 0l))) | mask_of(offsets > u32(MIN(last, 0xffffffffl)));
-  if (LIKELY(access.operation <= STORE && region.end && last >= 0 && !(outside & lanes)))
-    return at_once(w, e, reinterpret_cast<u8 *>(base), offsets, lanes, access);
-  return by_lanes(w, g, e, base + to<u64>(offsets), lanes, access);
+  Mask inside = mask_of(offsets >= u32(MAX(first, 0l))) & mask_of(offsets <= u32(MIN(last, 0xffffffffl)));
+  if (LIKELY(access.operation <= STORE && !(lanes & ~(last >= 0 && first <= 0xffffffffl ? inside : 0))))
+    return deliver(w, d, at_once(w, e, reinterpret_cast<u8 *>(base), offsets, lanes, access), access);
+  UNLESS_COMPILED(access);
+  return deliver(w, d, by_lanes(w, g, e, base + to<u64>(offsets), lanes, access), access);
 }
 
 // `a` is the whole address, or with a scalar base in `b` an offset from that.
-INSTRUCTION(global) {
+ACCESS(global) {
   Access access = as<Access>(m);
   Mask lanes = active(w);
-  if (kind_of(b) == SCALAR) return finish(w, d, from_base(w, g, e, scalar<u64>(w, b) + access.offset, read<u32>(w, a), lanes, access), access);
-  if (!lanes) return;
+  if (kind_of(b) == SCALAR) return from_base(w, g, d, e, scalar<u64>(w, b) + access.offset, read<u32>(w, a), lanes, access);
   V<u64> addresses = read<u64>(w, a);
-  u64 base = addresses[__builtin_ctzl(lanes)] - (1ul << 31);
+  u64 base = addresses[__builtin_ctzg(lanes, 0)] - (1ul << 31);
   if (LIKELY(!(mask_of((addresses - base) >> 32) & lanes)))
-    finish(w, d, from_base(w, g, e, base + access.offset, to<u32>(addresses - base), lanes, access), access);
-  else
-    finish(w, d, by_lanes(w, g, e, addresses + access.offset, lanes, access), access);
+    return from_base(w, g, d, e, base + access.offset, to<u32>(addresses - base), lanes, access);
+  UNLESS_COMPILED(access);
+  return deliver(w, d, by_lanes(w, g, e, addresses + access.offset, lanes, access), access);
 }
 
-INSTRUCTION(scratch) {
+ACCESS(scratch) {
   Access access = as<Access>(m);
   V<u32> offsets = read<u32>(w, a) + scalar<u32>(w, b) + u32(access.offset);
   u64 bytes = g.shared->scratch_bytes;
   if (LIKELY(bytes >= reach(access) && !(mask_of(offsets > u32(bytes - reach(access))) & active(w))))
-    finish(w, d, at_once(w, e, w.scratch, offsets + EACH(u32, i) * u32(bytes), active(w), access), access);
-  else
-    finish(w, d, by_lanes(w, g, e, u64(PRIVATE_APERTURE) << 32 | to<u64>(offsets), active(w), access), access);
+    return deliver(w, d, at_once(w, e, w.scratch, offsets + EACH(u32, i) * u32(bytes), active(w), access), access);
+  UNLESS_COMPILED(access);
+  return deliver(w, d, by_lanes(w, g, e, u64(PRIVATE_APERTURE) << 32 | to<u64>(offsets), active(w), access), access);
 }
 
 // `b` is the buffer's descriptor, and `c` a scalar offset. Out of its range, reads give 0 and writes are dropped.
-INSTRUCTION(buffer) {
+ACCESS(buffer) {
   Access access = as<Access>(m);
   const u32 *descriptor = &w.s[u32(b)];
   u64 base = descriptor[0] | u64(descriptor[1] & 0xffff) << 32;
   u32 stride = descriptor[1] >> 16 & 0x3fff, records = descriptor[2], check = descriptor[3] >> 28 & 3;
-  bool swizzled = descriptor[1] >> 30, adds_lane = descriptor[3] >> 23 & 1;
-  if (__builtin_expect(swizzled || adds_lane, 0)) return g.shared->fail(ODD_BUFFER, descriptor[3]);
-
+  bool swizzled = descriptor[1] >> 30, adds_lane = descriptor[3] >> 23 & 1, by_bytes = check == 3;
+  if (!LIKELY(!swizzled & !adds_lane & by_bytes)) {
+    UNLESS_COMPILED(access);
+    if (swizzled || adds_lane) return g.shared->fail(ODD_BUFFER, descriptor[3]), true;
+  }
   V<u32> index = access.flags & INDEXED ? read<u32>(w, a) : V<u32>(0);
   V<u32> within = u32(access.offset) + (access.flags & HAS_OFFSET ? read<u32>(w, a + bool(access.flags & INDEXED)) : V<u32>(0));
   V<u32> offsets = index * stride + within;
   u32 shift = scalar<u32>(w, c);
   auto lanes_with_room = [&](u32 bytes) __attribute__((always_inline)) -> Mask {
-    i64 last = check == 3 ? i64(records) - shift - bytes : check == 0 ? i64(stride) - bytes : 0xffffffff;
-    if (last < 0 || !records) return 0;
-    return active(w) & mask_of(within <= u32(last)) & (check < 2 ? mask_of(index < records) : ~Mask(0));
+    i64 last = by_bytes ? i64(records) - shift - bytes : !records ? -1 : check == 0 ? i64(stride) - bytes : 0xffffffff;
+    return (last < 0 ? 0 : active(w)) & mask_of(within <= u32(last)) & (check < 2 ? mask_of(index < records) : ~Mask(0));
   };
   Mask whole = lanes_with_room(access.bytes);
   if (LIKELY(access.bytes <= 4 || access.operation > STORE || whole == lanes_with_room(4)))
-    return finish(w, d, from_base(w, g, e, base + shift, offsets, whole, access), access);
+    return from_base(w, g, d, e, base + shift, offsets, whole, access);
+  UNLESS_COMPILED(access);
   Words words;  // each word is checked by itself
   Access one = access;
   one.bytes = 4;
   FOR_WORDS(word, words_in(access))
     words.of[word] = by_lanes(w, g, e + word, base + shift + 4 * word + to<u64>(offsets), lanes_with_room(4 * word + 4), one).of[0];
-  finish(w, d, words, access);
+  return deliver(w, d, words, access);
 }
 
-// The workgroup's own memory.
+// Lanes often read the LDS close together. Then they can pick from a window of 32 words, at any offset.
+struct Window {
+  V<u32> words;
+  u32 first;
+
+  [[gnu::always_inline]] bool open(const Wave &w, Operand a) {
+    V<u32> addresses = read<u32>(w, a);
+    first = addresses[0], words = (addresses - first) / 4 % 32;
+    return LIKELY((first < MOST_LDS) & !(mask_of((addresses - first) & ~124u) & active(w)));
+  }
+
+  [[gnu::always_inline]] bool load(Wave &w, Group &g, Operand d, u64 m) const {
+    Access access = as<Access>(m);
+    Words loaded;
+    FOR_WORDS(word, words_in(access)) loaded.of[word] = pick(g.lds + MIN(first + access.offset, MOST_LDS) + 4 * word, words);
+    return deliver(w, d, loaded, access);
+  }
+};
+
+// The workgroup's own memory. Nothing is ever written past its size, so a read there finds the 0 that a card gives.
 INSTRUCTION(ds) {
   Access access = as<Access>(m);
-  V<u32> addresses = read<u32>(w, a);
-  Mask lanes = active(w);
-  // None of this depends on the offset, so a run of accesses through one register works it out once.
-  u32 lowest = __builtin_reduce_min(select(lanes, addresses, V<u32>(~0u)));
-  u32 highest = __builtin_reduce_max(select(lanes, addresses, V<u32>(0)));
-  bool in_one_window = lanes && !(mask_of((addresses - lowest) & ~124u) & lanes);
-  i64 room = i64(g.lds_bytes) - highest;
+  V<u32> addresses = read<u32>(w, a) + u32(access.offset);
   Words words;
-  if (LIKELY(access.operation == LOAD && (in_one_window ? room : 0) >= access.offset + access.bytes)) {
-    FOR_WORDS(word, words_in(access)) words.of[word] = pick(g.lds + lowest + access.offset + 4 * word, (addresses - lowest) / 4 % 32);
-  } else if (LIKELY(access.operation <= STORE && room >= access.offset + access.bytes)) {
-    words = at_once(w, e, g.lds + access.offset, addresses, lanes, access);
+  if (access.operation > STORE) {
+    words = by_lanes(w, g, e, u64(SHARED_APERTURE) << 32 | to<u64>(addresses), active(w), access);
+  } else if (access.operation == STORE) {
+    at_once(w, e, g.lds, addresses, active(w) & mask_of(addresses < MAX(w.lds_bytes + 1, u32(access.bytes)) - access.bytes), access);
   } else {
-    words = by_lanes(w, g, e, u64(SHARED_APERTURE) << 32 | to<u64>(addresses + u32(access.offset)), lanes, access);
+#ifdef LIBRARY
+    if (Window window; window.open(w, a)) return void(window.load(w, g, d, m));
+    w.surprises |= SCATTERED_READS;
+#endif
+    FOR_WORDS(word, words_in(access)) words.of[word] = gather(g.lds + 4 * word, MIN(addresses, V<u32>(MOST_LDS)), ~Mask(0));
   }
-  finish(w, d, words, access);
+  deliver(w, d, words, access);
 }
 
 // Scalar loads, of up to 16 words. `a` is the base or a buffer's descriptor, and `b` an offset.
-INLINE void load_scalars(Wave &w, Group &g, Operand d, u64 address, i64 room, Access access) {
+INLINE bool load_scalars(Wave &w, Group &g, Operand d, u64 address, i64 room, Access access) {
   u32 each = MIN(u32(access.bytes), 4u), words[16] = {};
   address &= -u64(each);
-  if (LIKELY(room >= access.bytes && g.memory.hold(address, access.bytes))) __builtin_memcpy(words, reinterpret_cast<u8 *>(address), access.bytes);
-  else
+  Region region = g.recent_around(address);
+  if (LIKELY((room >= access.bytes) & (address >= region.start) & (address <= region.end - access.bytes))) {
+    __builtin_memcpy(words, reinterpret_cast<u8 *>(address), access.bytes);
+  } else {
+    UNLESS_COMPILED(access);
     for (u32 word = 0; word < words_in(access) && 4 * word + each <= room; word++) {
       Transfer transfer;
       transfer.addresses[0] = address + 4 * word;
       transfer_lanes(*g.shared, nullptr, 0, nullptr, transfer, 1, {0, u8(each), LOAD});
       words[word] = transfer.words[0][0];
     }
+  }
   if (access.flags & SIGNED) words[0] = access.bytes == 1 ? (signed char)words[0] : i16(words[0]);
-  for (u32 word = 0; word < words_in(access); word++) set_scalar<u32>(w, d + word, words[word]);
+#pragma unroll
+  for (u32 word = 0; word < 16; word++)
+    if (word < words_in(access)) set_scalar<u32>(w, d + word, words[word]);
+  return true;
 }
 
-INSTRUCTION(s_load) {
+ACCESS(s_load) {
   Access access = as<Access>(m);
-  load_scalars(w, g, d, scalar<u64>(w, a) + scalar<u32>(w, b) + access.offset, access.bytes, access);
+  return load_scalars(w, g, d, scalar<u64>(w, a) + scalar<u32>(w, b) + access.offset, access.bytes, access);
 }
 
-INSTRUCTION(s_buffer_load) {
+ACCESS(s_buffer_load) {
   Access access = as<Access>(m);
   i64 offset = i64(scalar<u32>(w, b)) + access.offset, stride = w.s[u32(a) + 1] >> 16 & 0x3fff;
-  load_scalars(w, g, d, (scalar<u64>(w, a) << 16 >> 16) + offset, MAX(stride, 1l) * w.s[u32(a) + 2] - offset, access);
+  return load_scalars(w, g, d, (scalar<u64>(w, a) << 16 >> 16) + offset, MAX(stride, 1l) * w.s[u32(a) + 2] - offset, access);
 }

@@ -17,8 +17,8 @@ struct Regions {
   const Region *all;
   u64 count;
 
-  // The newest first, since those are a call's operands. An empty region if there is none.
-  [[gnu::always_inline]] Region around(u64 address) const {
+  // An empty region if there is none.
+  Region around(u64 address) const {
     for (u64 index = count; index--;)
       if (address - all[index].start < all[index].end - all[index].start) return all[index];
     return {0, 0};

@@ -11,9 +11,9 @@ struct Step {
 
 // Instructions that run one after another, up to a branch or a barrier.
 struct Block {
-  void (*compiled)(Wave &, Group &);
+  u64 (*compiled)(Wave &, Group &);  // answers how many of the steps it has done
   const Step *steps;
-  u64 length, end, runs;
+  u64 length, end, slow_runs, surprises;
 };
 
 struct Launch {
@@ -53,7 +53,12 @@ static Resident *new_resident(Launch &launch) {
   constexpr int readable_and_writable = 3, private_and_anonymous = 0x22;
   auto *resident = static_cast<Resident *>(mmap(nullptr, bytes, readable_and_writable, private_and_anonymous, -1, 0));
   resident->bytes = bytes;
-  resident->group.lds_bytes = launch.lds_bytes, resident->group.memory = launch.shared.memory, resident->group.shared = &launch.shared;
+  resident->group.shared = &launch.shared;
+  Regions memory = launch.shared.memory;
+  for (u64 index = 0; index < MIN(memory.count, 16ul); index++) {
+    Region region = memory.all[memory.count - 1 - index];
+    resident->group.starts[index] = region.start, resident->group.sizes[index] = region.end - region.start;
+  }
   for (u64 wave = 0; wave < waves; wave++) resident->waves[wave].scratch = reinterpret_cast<u8 *>(resident->waves + waves) + wave * scratch;
   return resident;
 }
@@ -92,7 +97,7 @@ static void start(const Launch &launch, Resident &resident, ThreadIds &ids, u64 
     u32 lanes = MIN(threads - index * LANES, u32(LANES));
     set_scalar<u64>(w, scalar_register(EXEC), ~0ul >> (64 - lanes));
     w.v[0] = *reinterpret_cast<V<u32> *>(ids.packed + index * LANES);
-    w.s[MODE] = launch.mode, w.next = launch.entry, w.state = RUNNING;
+    w.s[MODE] = launch.mode, w.lds_bytes = launch.lds_bytes, w.next = launch.entry, w.state = RUNNING;
   }
 }
 
@@ -110,15 +115,16 @@ static u64 take_turn(Launch &launch, Wave &w, Group &g, Tally &tally) {
       if (!(block = __atomic_load_n(&launch.blocks[w.next / 4], __ATOMIC_ACQUIRE))) return launch.shared.fail(STOPPED, 0), blocks;
     }
     w.next = block->end, tally.steps += block->length;
-    if (auto compiled = __atomic_load_n(&block->compiled, __ATOMIC_ACQUIRE)) {
-      compiled(w, g);
-      continue;
-    }
-    block->runs++, tally.slow_steps += block->length;
-    for (const Step *step = block->steps; step < block->steps + block->length; step++) {
+    u64 done = 0;
+    if (auto compiled = __atomic_load_n(&block->compiled, __ATOMIC_ACQUIRE)) done = compiled(w, g);
+    if (done == block->length) continue;
+    block->slow_runs++, tally.slow_steps += block->length - done;
+    w.surprises = done || all_active(w) ? 0 : IDLE_LANES;
+    for (const Step *step = block->steps + done; step < block->steps + block->length; step++) {
       const u64 *x = step->operands;
       step->instruction(w, g, x[0], x[1], x[2], x[3], x[4], x[5]);
     }
+    block->surprises |= w.surprises;
   }
   return blocks;
 }
