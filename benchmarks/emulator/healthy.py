@@ -91,8 +91,9 @@ def product(draw: random.Random, form: str, dtype: torch.dtype, blas: str) -> Ca
         "dot": (lambda a, b: a[0] @ b[:, 0], [(2, k), (k, 2)]),
         "linear": (lambda a, b, bias: nn.functional.linear(a, b.T, bias), [(batch, m, k), (k, n), (n,)]),
     }[form]
+    sizes = " ".join("x".join(map(str, shape)) for shape in shapes)
     return Call(
-        f"{form} {name_of(dtype)} {first}{second} {' '.join('x'.join(map(str, shape)) for shape in shapes)}, prefers {blas}",
+        f"{form} {name_of(dtype)} {first}{second} {sizes}, prefers {blas}",
         lambda a, b, *rest: operator(laid_out(a, first), laid_out(b, second), *rest),
         normal(dtype, *shapes),
         backward=form == "linear",
@@ -227,9 +228,16 @@ def bounds(call: Call, references: list[Tensor]) -> list[Tensor]:
     summing = HEADROOM * 2.0**-23 * math.sqrt(call.terms)
     # MIOpen keeps partial sums in the narrow type, and BLAS may where a sum is long.
     rounds_parts = call.blas is None or call.terms >= 128
+    rounded = [
+        reference.abs() + 2 * rounds_parts * square.sqrt()
+        for reference, square in zip(references, squares, strict=True)
+    ]
+    # Torch may round the product before it adds the bias, which is what the call gives for an input of zeros.
+    first, *others = (tensor.double() for tensor in call.inputs)
+    rounded[0] += call.function(torch.zeros_like(first), *others).abs()
     return [
-        2 * number.eps * (reference.abs() + 2 * rounds_parts * square.sqrt()) + summing * magnitude + number.tiny
-        for reference, magnitude, square in zip(references, magnitudes, squares, strict=True)
+        2 * number.eps * part + summing * magnitude + number.tiny
+        for part, magnitude in zip(rounded, magnitudes, strict=True)
     ]
 
 

@@ -79,6 +79,14 @@ def test_only_arithmetic_on_the_device_is_tallied(activity):
     assert activity.take()["on_cpu"] == {"mm": 2, "relu": 1}
 
 
+def test_inference_mode_makes_the_product_that_torch_makes(activity):
+    layer = nn.Linear(3, 2, bias=False).to("cuda", torch.float64)
+    strided = torch.ones(4, 5, 3).to("cuda", torch.float64).transpose(0, 1)
+    with torch.inference_mode():
+        layer(strided)
+    assert activity.take()["on_cpu"] == {"mm": 1}
+
+
 def test_other_threads_and_compiled_code_stay_on_the_bridge(activity):
     there = torch.ones(2, device="cuda")
     with ThreadPoolExecutor(1) as pool:

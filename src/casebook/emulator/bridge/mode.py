@@ -24,6 +24,7 @@ _COMPUTES_NOTHING = re.compile(
     r"|_pin_memory|_efficientzerotensor|_new_zeros_with_same_feature_meta|(un)?squeeze|t|transpose|detach|as_strided"
 )
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_TRACKS_VIEWS = torch._C.DispatchKey.ADInplaceOrView
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +133,9 @@ class Bridge(TorchDispatchMode):
     def _run_parts(self, operator: Any, args: Any, kwargs: Any) -> Any:
         torch._C._push_on_torch_dispatch_stack(self)
         try:
-            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+            # A mode runs with views untracked. But matmul picks mm or bmm by whether a weight's view needs gradients.
+            with torch._C._SetExcludeDispatchKeyGuard(_TRACKS_VIEWS, not torch.is_inference_mode_enabled()):
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
