@@ -31,7 +31,7 @@ class Preferences:
         release = (int(numbers[1]), int(numbers[2])) if numbers else _ASSUMED_RELEASE
         self._activity = gpu.activity
         self._prefers_hipblaslt = release >= _PREFERS_HIPBLASLT_FROM.get(gpu.card.target, _NEVER)
-        self._allows_hipblaslt = release >= _ALLOWS_HIPBLASLT_FROM.get(gpu.card.target, _NEVER)
+        self._allows_hipblaslt = gpu.has("hipblaslt") and release >= _ALLOWS_HIPBLASLT_FROM.get(gpu.card.target, _NEVER)
         asked = switches("TORCH_BLAS_PREFER_CUBLASLT", "TORCH_BLAS_PREFER_HIPBLASLT")  # ATen/Context.h
         self._blas = _Blas.Cublaslt if any(asked) else _Blas.Cublas if asked else _Blas.Default
         asked = switches("TORCH_LINALG_PREFER_CUSOLVER", "TORCH_LINALG_PREFER_HIPSOLVER")
