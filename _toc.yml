@@ -37,6 +37,7 @@ parts:
     chapters:
       - file: book/manual/install
       - file: book/manual/running
+      - file: book/manual/emulator
       - file: book/manual/new-release
       - file: book/manual/contributing-a-run
       - file: book/manual/doctor

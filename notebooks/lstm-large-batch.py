@@ -14,13 +14,12 @@ timeout = 120.0  # seconds for one probe
 # %% tags=["hide-input"]
 from casebook import open_case
 from casebook.worker.oracle import diff_pictures, judge
-from casebook.worker.plant import plant_call
 
 case = open_case("lstm-large-batch", globals())
 stack = case.stack("torch")
 
 GRID_LIMIT = 65_535
-if case.device == "cpu":  # the limit is on batch x steps, so a control may be narrow and quick
+if case.device == "cpu" or case.emulated:  # the limit is on batch x steps, so a slow device may have a narrow LSTM
     hidden = min(hidden, 16)
 shape = {"steps": steps, "hidden": hidden, "layers": layers, "seed": seed}
 out_of_reach = "" if batch * steps > GRID_LIMIT + 1 else "the reported fault needs batch x steps over 65,536"
@@ -37,7 +36,7 @@ out_of_reach = "" if batch * steps > GRID_LIMIT + 1 else "the reported fault nee
 # ## See it
 #
 # We fill a batch with copies of three sequences, so that the CPU can work out every right answer in float64.
-# A GPU runs the report's width and type, fp16. A CPU gets a narrower LSTM, in fp32.
+# A GPU runs the report's width and type, fp16. The emulator gets a narrower LSTM, and so does a CPU, in fp32.
 
 
 # %% tags=["hide-input"]
@@ -77,57 +76,59 @@ def read_batch(batch, steps, hidden, layers, seed, device, chunk=None, miopen=Tr
     return compare_sequences(output, reference)
 
 
-subject = f"the first outputs of one sequence, in a batch of {batch}"
-case.show_diff(stack.probe(read_batch, batch=batch, **shape), subject)
+# %%
+full = stack.probe(read_batch, batch=batch, **shape)
+case.show_diff(full, f"the first outputs of one sequence, in a batch of {batch}")
 
 # %% [markdown]
-# So that anyone can see the fault, we also *plant* it: when batch times steps passes a limit, the LSTM leaves out its
-# *bias*, the constant that it adds at each step. This is a **model**, not a ROCm result.
-
-
-# %% tags=["hide-input"]
-def skip_bias(limit):
-    import torch
-
-    def lstm(sound, inputs, state, weights, *options):
-        too_many = inputs.shape[0] * inputs.shape[1] > limit
-        if too_many and torch.backends.cudnn.enabled and inputs.dtype != torch.float64:
-            weights = [values * 0 if values.ndim == 1 else values for values in weights]
-        return sound(inputs, state, weights, *options)
-
-    plant_call(torch._VF, "lstm", lstm)
-
-
-limit = GRID_LIMIT if batch * steps > GRID_LIMIT else batch * steps // 2
-model = stack.planted(skip_bias, limit=limit)
-case.show_diff(model.probe(read_batch, batch=batch, **shape), subject)
-
-# %% [markdown]
-# The model's answer is still smooth and of a likely size. Without a reference beside it, nobody would doubt it.
+# A healthy stack shows no difference. On an affected one the answer is still smooth and of a likely size, and only the
+# two ends of the sequence are off. Without a reference beside it, nobody would doubt it.
 #
 # ## Find the edge
 #
 # We try a batch of one and the full batch. If only the full one is wrong, we close in on the first wrong size.
 
+# %%
+sizes = range(1, batch + 1)
+edge = case.search("batch size", read_batch, "batch", sizes, on=stack, scan=False, out_of_reach=out_of_reach, **shape)
+
 # %% tags=["hide-input"]
-largest_right = {}
-for on in (stack, model):
-    sizes = range(1, batch + 1)
-    edge = case.search("batch size", read_batch, "batch", sizes, on=on, scan=False, out_of_reach=out_of_reach, **shape)
-    largest_right[on] = edge.last_good or max(1, GRID_LIMIT // steps)
-    if edge.last_good:
-        products = f"{edge.last_good * steps:,} to {edge.first_bad * steps:,}"
-        case.say(f"Across this edge, batch times steps goes from {products}.", evidence=on.evidence)
+if edge.last_good:
+    products = f"{edge.last_good * steps:,} to {edge.first_bad * steps:,}"
+    case.say(f"Across this edge, batch times steps goes from {products}.", evidence=edge.evidence)
 
 # %% [markdown]
 # ## Why it happens
 #
-# On ROCm, torch hands an LSTM to AMD's library MIOpen. MIOpen adds the bias with one small GPU program, a *kernel*,
-# for all steps of all sequences at once. It asks for a grid of threads that is batch times steps high.
+# On ROCm, torch hands an LSTM to AMD's library MIOpen. MIOpen adds the *bias*, a constant that every step needs, with
+# one small GPU program, a *kernel*. It does so for all steps of all sequences at once, and asks for a grid of
+# workgroups that is batch times steps high. With 600 steps, 109 sequences fit under 65,536 and 110 do not.
 #
-# On gfx12 cards that height has a limit, which one thread gives as 65,535 and another as 65,536. With 600 steps,
-# 109 sequences fit and 110 do not. One analysis finds that the launch is refused, and that MIOpen never checks.
-# Our model follows it. It does not explain why the reported error grows from 110 to 120.
+# The emulator sees each launch. When it runs this chapter, the next table shows the tallest one on both sides of
+# the edge, and the same call on a card of the other generation.
+
+# %% tags=["hide-input"]
+largest_right = edge.last_good or max(1, GRID_LIMIT // steps)
+if case.emulated:
+    here, other = case.facts.arch, "gfx1100" if case.facts.arch.startswith("gfx12") else "gfx1201"
+    over = min(largest_right + 1, batch)
+    launches = {f"{here}, batch {n}": stack.probe(read_batch, batch=n, **shape) for n in (over - 1, over)}
+    past_the_edge = list(launches.values())[-1]
+    twin = case.twin(other)
+    if twin:
+        with twin:
+            launches[f"{other}, batch {over}"] = twin.probe(read_batch, batch=over, **shape)
+    case.show_launches(launches, f"The tallest launch, with {steps:,} steps.")
+    case.show_id_reads(past_the_edge)
+
+# %% [markdown]
+# A gfx12 card gives each workgroup its y in half of a register, `ttmp7`, so y cannot pass 65,535. On the emulator,
+# workgroup 65,536 takes itself for workgroup 0. The first steps then get their bias twice, and the last steps get none.
+# More sequences push more steps over, which fits the report: its error grows from batch 110 to batch 120.
+# A gfx11 workgroup gets its y in a whole register, so the same launch is right there.
+#
+# One analysis, made on ROCm 7.14, finds instead that the launch is refused and that MIOpen never checks. Then no step
+# would get its bias. The emulator [assumes the wrap](../book/manual/emulator.md#what-is-assumed); the edge is the same.
 #
 # ## What to do
 #
@@ -138,12 +139,11 @@ for on in (stack, model):
 #     output, state = lstm(inputs)
 # ```
 #
-# The model yields to both by design. Only a `device` table from an affected card can prove a workaround.
+# We test both. On a stack that never failed, the table shows only that they do no harm.
 
 # %% tags=["hide-input"]
-for on, chunk in largest_right.items():
-    ways = {f"batches of at most {chunk:,}": {"chunk": chunk}, "torch's own LSTM": {"miopen": False}}
-    case.try_workarounds(read_batch, ways, f"Workarounds, for {batch:,} sequences.", on=on, batch=batch, **shape)
+ways = {f"batches of at most {largest_right:,}": {"chunk": largest_right}, "torch's own LSTM": {"miopen": False}}
+case.try_workarounds(read_batch, ways, f"Workarounds, for {batch:,} sequences.", on=stack, batch=batch, **shape)
 
 # %% [markdown]
 # The same report has a second fault, which this chapter does not run. On any card before ROCm 7.14, a far larger
@@ -154,3 +154,10 @@ for on, chunk in largest_right.items():
 
 # %% tags=["hide-input"]
 case.reproducer(read_batch, {"batch": batch, **shape})
+
+# %% [markdown]
+# ## Summary
+#
+# - MIOpen adds an LSTM's bias in a grid that is batch times steps high, and gfx12 can tell only 65,536 rows apart.
+# - Past that, the outputs look likely and are wrong.
+# - Split the batch, turn MIOpen off, or move to ROCm 10.

@@ -11,19 +11,23 @@ python = ""  # the stack's command; empty means this Python
 timeout = 120.0  # seconds for one probe
 
 # %% tags=["hide-input"]
+import re
+
 from casebook import find_edge, is_wrong_or_crashed, machine_terms, open_case
 from casebook.worker.oracle import judge, poison, product_reference, thumbnail
-from casebook.worker.plant import plant
 
 case = open_case("mlp-large-batch", globals())
 stack = case.stack("torch")
 
 pixels = width * height
-REPORTED_EDGE = 2**19
 SIZES = [3, 256, 256, 256, 256, 3]
-out_of_reach = ""
-if pixels <= REPORTED_EDGE or dtype != "float32":
-    out_of_reach = f"the reported fault needs float32 and more than {REPORTED_EDGE:,} rows"
+KNOWN_EDGES = {"float32": 2**19, "float16": 2**20, "bfloat16": 2**20}
+
+
+def out_of_reach(dtype):
+    edge = KNOWN_EDGES[dtype]
+    return "" if pixels > edge else f"the known fault needs more than {edge:,} rows in {dtype}"
+
 
 # %% [markdown]
 # ## What was reported
@@ -32,36 +36,36 @@ if pixels <= REPORTED_EDGE or dtype != "float32":
 # At 960x540 the picture came back red. At 1920x1080 it came back corrupt, on the GPU only, with no error.
 #
 # The network treats each pixel as one row of a table. Each of its five layers multiplies that table by a matrix of
-# weights. This *matrix product* is called a GEMM, and ROCm's BLAS libraries do the work.
+# weights. This *matrix product* is called a GEMM, and ROCm's libraries hipBLASLt and rocBLAS do the work.
 
 
 # %%
-def make_network(seed):
+def make_network(seed, sizes=SIZES):
     import torch
     from torch import nn
 
     torch.manual_seed(seed)
     steps = []
-    for inputs, outputs in zip(SIZES, SIZES[1:]):
+    for inputs, outputs in zip(sizes, sizes[1:]):
         steps += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
     return nn.Sequential(*steps[:-1], nn.Sigmoid())
 
 
-# %% tags=["hide-input"]
-def train(seed, device):
-    """The report's recipe: Adam at a rate of 0.1, written out because torch.optim takes seconds to import."""
+# %% [markdown]
+# We train it with the report's recipe. That happens on the CPU, so that every stack is given the same network.
+
+
+# %%
+def train(seed):
     import torch
 
-    network = make_network(seed).to(device)
-    red = torch.tensor([1.0, 0.0, 0.0], device=device).expand(1024, 3)
-    weights = list(network.parameters())
-    moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in weights]
-    for step in range(1, 101):
-        loss = torch.nn.functional.mse_loss(network(torch.rand(1024, 3, device=device)), red)
-        for weight, gradient, (mean, square) in zip(weights, torch.autograd.grad(loss, weights), moments):
-            mean.lerp_(gradient, 0.1)
-            square.lerp_(gradient**2, 0.001)
-            weight.data -= 0.1 * mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + 1e-8)
+    network = make_network(seed)
+    optimiser = torch.optim.Adam(network.parameters(), lr=0.1)
+    red = torch.tensor([1.0, 0.0, 0.0]).expand(1024, 3)
+    for _ in range(100):
+        optimiser.zero_grad()
+        torch.nn.functional.mse_loss(network(torch.rand(1024, 3)), red).backward()
+        optimiser.step()
     return network.state_dict()
 
 
@@ -70,22 +74,23 @@ trained = stack.probe(train, seed=seed)
 # %% [markdown]
 # ## See it
 #
-# We render on the device, and compare every pixel with the same network in float64 on the CPU.
-# The input repeats a few thousand colours, so that the reference is quick to compute.
+# We render the picture on the device, and compare every pixel with the same network in float64 on the CPU.
+# The input repeats a few thousand colours, so that this reference is quick to compute.
 
 
 # %% tags=["hide-input"]
 def load_network(weights, seed):
-    """The trained network, or without weights an untrained one whose signal neither dies nor saturates."""
+    """The trained network. Without weights, a narrow untrained one whose signal neither dies nor saturates."""
     import torch
 
-    network = make_network(seed).requires_grad_(False)
     if weights:
+        network = make_network(seed)
         network.load_state_dict({name: torch.as_tensor(values) for name, values in weights.items()})
     else:
+        network = make_network(seed, [3, 32, 32, 3])
         for layer in network[::2]:
             torch.nn.init.kaiming_normal_(layer.weight)
-    return network
+    return network.requires_grad_(False)
 
 
 def make_input(width, height, noise):
@@ -125,79 +130,41 @@ def render(width, height, dtype, seed, device, weights=None):
     return compare_pictures(picture, reference, width, height)
 
 
+# %%
+settings = {"dtype": dtype, "seed": seed}
+large = stack.probe(render, width=width, height=height, weights=trained, **settings)
+case.show_diff(large, f"the trained network at {width}x{height}")
+
+# %% [markdown]
+# A healthy stack shows a red picture and no difference. On an affected one, the lower part of the picture is never
+# computed. A card shows whatever that memory held before; the emulator fills it with a marker, which comes out black.
+#
+# The same network on a picture of half the width and height is our control.
+
+# %%
+small = stack.probe(render, width=width // 2, height=height // 2, weights=trained, **settings)
+case.show_diff(small, f"the trained network at {width // 2}x{height // 2}")
+
 # %% tags=["hide-input"]
-full = {"width": width, "height": height, "dtype": dtype, "seed": seed}
-half = {**full, "width": width // 2, "height": height // 2}
-
-
-def show_red_pictures(on):
-    large, small = on.probe(render, weights=trained, **full), on.probe(render, weights=trained, **half)
-    case.show_diff(large, f"the trained network at {width}x{height}")
-    case.show_diff(small, f"the trained network at {width // 2}x{height // 2}")
-    return large, small
-
-
-large, small = show_red_pictures(on=stack)
 case.record(
     "the report's picture",
     large,
     signature=lambda outcome: outcome.status == "wrong" and small.ok,  # right when small, wrong when large
-    out_of_reach=out_of_reach,
+    control=small,
+    out_of_reach=out_of_reach(dtype),
 )
 
 # %% [markdown]
-# A healthy machine shows two red pictures and no difference. So that anyone can see the fault, we also *plant* its
-# mechanism beneath torch: past a limit, a product's rows hold only the bias. This is a **model**, not a ROCm result.
-# None of the checks is told that it is there.
-
+# A red picture is a poor test, because the trained network says "red" whatever it is given. That includes the
+# wreckage of an earlier layer. An untrained network draws a picture that depends on every layer.
 
 # %%
-def drop_rows(limit, dtype):
-    def leave_bias(output, bias, rows, weights, **scales):
-        if str(output.dtype) == "torch." + dtype:
-            output[limit:] = bias
-
-    plant(["addmm"], leave_bias)
-
-
-limit = min(REPORTED_EDGE, pixels // 3)  # a picture under the real edge gets a nearer one
-model = stack.planted(drop_rows, limit=limit, dtype=dtype)
-_ = show_red_pictures(on=model)
-
-# %% [markdown]
-# ## A red picture hides most faults
-#
-# The trained network says "red" whatever it is given, and that includes the wreckage of an earlier layer.
-# To see how much this hides, we wipe one layer's output at a time and count the pixels that change.
-
-
-# %% tags=["hide-input"]
-def pixels_changed(seed, device, weights=None):
-    import torch
-
-    network = load_network(weights, seed).to(device)
-    colours = torch.rand(4096, 3, device=device)
-    intact = network(colours)
-    wiped = [network[end:](torch.zeros_like(network[:end](colours))) for end in range(1, len(network), 2)]
-    return [float(((picture - intact).abs().amax(1) > 2 / 255).float().mean()) for picture in wiped]
-
-
-red, untrained = stack.probe(pixels_changed, seed=seed, weights=trained), stack.probe(pixels_changed, seed=seed)
-if red.ok and untrained.ok:
-    shares = enumerate(zip(red.value, untrained.value), 1)
-    rows = [{"layer wiped": n, "trained network": f"{a:.0%}", "untrained network": f"{b:.0%}"} for n, (a, b) in shares]
-    case.table(rows, "The share of pixels that change visibly when a layer's output is all zeros.", evidence="model")
-
-# %% [markdown]
-# An untrained network makes a better witness, because its picture depends on every layer.
-
-# %% tags=["hide-input"]
-for on in (stack, model):
-    case.show_diff(on.probe(render, **full), f"an untrained network at {width}x{height}")
+rings = stack.probe(render, width=width, height=height, **settings)
+case.show_diff(rings, f"a small untrained network at {width}x{height}")
 
 # %% [markdown]
 # Better still is to check each layer alone, on a sound input. Every value is compared with float64, and may be off by
-# no more than rounding explains.
+# no more than rounding explains. Layers 3 and 4 have the same shape as layer 2.
 
 
 # %%
@@ -220,65 +187,81 @@ def name_layer(layer):
     return f"layer {layer}, Linear({SIZES[layer - 1]}, {SIZES[layer]})"
 
 
-def first_wrong_layer(on):
-    """Or, if none is wrong, the first that gave no answer."""
-    outcomes = {}
-    for n in range(1, 6):
-        outcomes[n] = on.probe(one_layer, layer=n, rows=pixels, dtype=dtype, seed=seed)
-        if is_wrong_or_crashed(outcomes[n]):
-            break
-    rows = [{"operator": name_layer(n), "result": outcome} for n, outcome in outcomes.items()]
-    case.table(rows, f"Each layer by itself on {pixels:,} rows, up to the first that is wrong.")
-    wrong = next((n for n, outcome in outcomes.items() if is_wrong_or_crashed(outcome)), None)
-    if wrong:
-        case.say(f"The first wrong operator is the matrix product of {name_layer(wrong)}.", evidence=on.evidence)
-    return wrong or next((n for n, outcome in outcomes.items() if not outcome.ok), None)
+layers = {layer: stack.probe(one_layer, layer=layer, rows=pixels, **settings) for layer in (1, 2, 5)}
+rows = [{"operator": name_layer(layer), "result": outcome} for layer, outcome in layers.items()]
+case.table(rows, f"Each layer by itself, on {pixels:,} rows.")
 
-
-suspect, planted_suspect = first_wrong_layer(on=stack), first_wrong_layer(on=model)
+first_wrong_rows = {n: result.get("first_wrong_row", 0) for n, result in layers.items() if is_wrong_or_crashed(result)}
+unanswered = next((layer for layer, outcome in layers.items() if not outcome.ok), 5)
+suspect = min(first_wrong_rows, key=first_wrong_rows.get, default=unanswered)
 
 # %% [markdown]
 # ## Find the edge
 #
-# If a layer is right on few rows and wrong on many, there is an edge between them. The search tries sizes near each
-# power of two, then bisects the gap between the last right one and the first wrong one, round numbers first. It
-# confirms both sides in fresh processes.
-# Where no layer was wrong it searches the last one, in case the fault keeps to smaller sizes.
+# If a layer is right on few rows and wrong on many, there is an edge between them. We search the layer that goes wrong
+# soonest, or the last one if none did. The search tries sizes near each power of two, bisects the gap between a right
+# size and a wrong one, and confirms both sides in fresh processes.
 
-
-# %%
-def search_rows(on, layer):
-    fixed = {"layer": layer, "dtype": dtype, "seed": seed}
-    edge = find_edge(one_layer, "rows", range(1, pixels + 1), on=on, signature=is_wrong_or_crashed, **fixed)
-    case.show_search(edge)
-    case.record("rows of a matrix product", edge, out_of_reach=out_of_reach, operator=name_layer(layer))
-    return edge
-
-
-edge = search_rows(stack, suspect or 5)
+# %% tags=["hide-input"]
+sizes = range(1, pixels + 1)
+search = {"on": stack, "signature": is_wrong_or_crashed, "layer": suspect, "seed": seed}
 
 # %%
-planted_edge = search_rows(model, planted_suspect or 5)
+edge = find_edge(one_layer, "rows", sizes, dtype=dtype, **search)
+case.show_search(edge)
+
+# %% tags=["hide-input"]
+case.record("rows of a matrix product", edge, out_of_reach=out_of_reach(dtype), operator=name_layer(suspect))
+if edge.last_good:
+    terms = ", or ".join(machine_terms(edge.last_good)) or "no round number to a computer"
+    where = f"line {edge.last_good // width + 1:,} of the picture"
+    case.say(f"The last good size, {edge.last_good:,} rows, is {terms}. It ends in {where}.", evidence=edge.evidence)
 
 # %% [markdown]
 # ## Why it happens
 #
-# A GPU cuts a product's output into small tiles, and starts a group of threads for each tile. The groups are laid out
-# in a grid, and that grid holds at most 65,536 along its second axis. Upstream traced the fault to a kernel whose tiles
-# are 8 rows high. It can reach 65,536 x 8 = 524,288 rows, and nothing tells the caller about the rest.
+# A library cuts a product's output into small *tiles*, and starts a GPU program, a *kernel*, with one group of threads
+# for each tile. These *workgroups* are laid out in a grid, and each finds its tile from its x and y in that grid.
 #
-# A 960x540 picture has 518,400 rows, which just fit. Full HD has four times as many.
+# For a layer with three outputs, hipBLASLt picks a kernel whose tiles are 8 rows high, and stacks them along y.
+# On a gfx12 card, y has 16 bits. That is enough for 65,536 tiles, or 524,288 rows. A 960x540 picture has 518,400 rows,
+# which just fit. Full HD has four times as many.
+#
+# The emulator sees each launch. When it runs this chapter, the next table shows both sides of the edge, and the same
+# call on a card of the other generation.
+
 
 # %% tags=["hide-input"]
-for found in (edge, planted_edge):
-    if found.last_good:
-        terms = ", or ".join(machine_terms(found.last_good)) or "no round number to a computer"
-        where = f"line {found.last_good // width + 1:,} of the picture"
-        case.say(
-            f"The last good size, {found.last_good:,} rows, is {terms}. It ends in {where}.", evidence=found.evidence
-        )
+def name_kernel(name):
+    tile = re.search(r"_MT(\d+)x(\d+)", name)
+    return f"{name[: tile.end() if tile else 60]}…" + (f", tile {tile[1]} x {tile[2]}" if tile else "")
+
+
+last_good = edge.last_good or min(KNOWN_EDGES[dtype], pixels - 1)
+call = {"layer": suspect, **settings}
+if case.emulated:
+    here, other = case.facts.arch, "gfx1100" if case.facts.arch.startswith("gfx12") else "gfx1201"
+    launches = {f"{here}, {n:,} rows": stack.probe(one_layer, rows=n, **call) for n in (last_good, last_good + 1)}
+    past_the_edge = list(launches.values())[-1]
+    twin = case.twin(other)
+    if twin:
+        with twin:
+            launches[f"{other}, {last_good + 1:,} rows"] = twin.probe(one_layer, rows=last_good + 1, **call)
+    case.show_launches(launches, f"The kernel and the grid for {name_layer(suspect)}.", name_kernel)
+    case.show_id_reads(past_the_edge)
 
 # %% [markdown]
+# A gfx12 card gives each workgroup its y and z as the two halves of one register, `ttmp7`, and the kernel keeps the low
+# 16 bits as y. Workgroup 65,536 therefore takes itself for workgroup 0. It computes the first rows again, and nobody
+# computes the rows that were its own. The library gets no error, because the HIP call that it uses does not check the
+# grid's height.
+#
+# gfx11 cards escape for two reasons. There the library lays the tiles out along x, and a gfx11 workgroup gets each of
+# x, y and z in a whole register.
+#
+# Upstream describes the extra workgroups as dropped, where the emulator
+# [assumes that they wrap around](../book/manual/emulator.md#what-is-assumed). Either way, the same rows stay unwritten.
+#
 # ## What to do
 #
 # Keep each product under the edge. Pixels do not affect each other, so chunks give the same picture:
@@ -287,42 +270,56 @@ for found in (edge, planted_edge):
 # picture = torch.cat([network(part) for part in pixels.split(524_288)])
 # ```
 #
-# We test that, a narrower type, and torch's choice of BLAS library, at a size past the edge.
-# On a stack that never failed, the table shows only that they do no harm.
+# We test that on the whole picture's rows, and the other things that people try: a narrower type, and the other
+# library. torch sends a product with a bias to hipBLASLt whichever library is preferred, so reaching rocBLAS also takes
+# `DISABLE_ADDMM_CUDA_LT=1`. On a stack that never failed, the table shows only that they do no harm.
 
 
 # %% tags=["hide-input"]
 def with_library(library, device, **arguments):
+    import os
+
     import torch
 
     if device == "cpu" or not hasattr(torch.backends.cuda, "preferred_blas_library"):
         return {"skip": "only a GPU under torch 2.4 or newer has a choice of library"}
+    os.environ["DISABLE_ADDMM_CUDA_LT"] = str(int(library == "cublas"))
     torch.backends.cuda.preferred_blas_library(library)
     return one_layer(device=device, **arguments)
 
 
-def try_workarounds(on, layer, found):
-    rows = found.first_bad or min(pixels, REPORTED_EDGE + 1)
-    same = {"layer": layer, "rows": rows, "dtype": dtype, "seed": seed}
-    chunk = found.last_good or REPORTED_EDGE
-    tried = {f"chunks of {chunk:,} rows": on.probe(one_layer, chunk=chunk, **same)}
-    for narrow in ("float16", "bfloat16"):
-        tried[narrow] = on.probe(one_layer, **{**same, "dtype": narrow})
-    # torch keeps NVIDIA's names on ROCm. TORCH_BLAS_PREFER_HIPBLASLT=0 or 1 makes the same choice.
-    for library, on_rocm in [("cublas", "rocBLAS"), ("cublaslt", "hipBLASLt")] if on is stack else []:
-        tried[f"{library} ({on_rocm} on ROCm)"] = on.probe(with_library, library=library, fresh=True, **same)
-    table = [{"workaround": name, "result": outcome} for name, outcome in tried.items()]
-    case.table(table, f"Workarounds for {name_layer(layer)}, on {rows:,} rows.")
-
-
-try_workarounds(stack, suspect or 5, edge)
-try_workarounds(model, planted_suspect or 5, planted_edge)
+whole = {**call, "rows": pixels}
+chunk = edge.last_good or KNOWN_EDGES["float32"]
+tried = {f"chunks of {chunk:,} rows": stack.probe(one_layer, chunk=chunk, **whole)}
+narrow_types = [narrow for narrow in ("float16", "bfloat16") if narrow != dtype]
+for narrow in narrow_types:
+    tried[narrow] = stack.probe(one_layer, **{**whole, "dtype": narrow})
+for library, on_rocm in [("cublas", "rocBLAS"), ("cublaslt", "hipBLASLt")]:  # torch keeps NVIDIA's names on ROCm
+    tried[f"{library} ({on_rocm} on ROCm)"] = stack.probe(with_library, library=library, fresh=True, **whole)
+table = [{"workaround": name, "result": outcome} for name, outcome in tried.items()]
+case.table(table, f"Workarounds for {name_layer(suspect)}, on {pixels:,} rows.")
+case.show_launches(tried, "The kernel and the grid behind each workaround.", name_kernel)
 
 # %% [markdown]
-# The model was built from what upstream saw, so it spares the narrow types by design, and has no second library.
-# Only a `device` table from an affected card can prove a workaround.
-#
+# One report finds fp16 and bf16 right at up to 1.68 million rows. But a narrower type only brings another kernel, and
+# that kernel has 65,536 tiles too. So where a narrow type fails, we find its own edge.
+
+# %% tags=["hide-input"]
+for narrow in narrow_types:
+    result = tried[narrow]
+    if is_wrong_or_crashed(result):
+        result = find_edge(one_layer, "rows", sizes, dtype=narrow, scan=False, **search)
+    case.record(f"rows in {narrow}", result, out_of_reach=out_of_reach(narrow), operator=name_layer(suspect))
+
+# %% [markdown]
 # To test your own machine, run this script. It needs only torch, and exits with 1 if a layer is wrong.
 
 # %% tags=["hide-input"]
-case.reproducer(one_layer, *({"layer": n, "rows": pixels, "dtype": dtype, "seed": seed} for n in (1, 2, 5)))
+case.reproducer(one_layer, *({"layer": n, "rows": pixels, **settings} for n in (1, 2, 5)))
+
+# %% [markdown]
+# ## Summary
+#
+# - On gfx12, a kernel can tell only 65,536 tiles apart along y. Rows past the last of them are never written.
+# - The edge is 65,536 times the tile's height, so it moves with the layer's shape, the type and the library's build.
+# - Chunks are the workaround to rely on. A narrower type or the other library only moves the edge.

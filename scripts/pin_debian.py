@@ -24,7 +24,6 @@ SHARED = {
         "zlib1g libamdhip64-dev/experimental",
     ),
 }
-MIOPEN_NEEDS = "libamd-comgr3 libamdhip64-dev libboost-atomic1.90.0 libboost-filesystem1.90.0 libbz2-1.0 libsqlite3-0"
 RELEASES = {
     "7.2.4": (
         "experimental sid",
@@ -32,7 +31,8 @@ RELEASES = {
             "hip": "libamdhip64-7 libroctx64-4",
             "hipblaslt": "libhipblaslt1",
             "rocblas": "librocblas5",
-            "miopen": f"libmiopen1 libmiopen-tests-data libhiprtc7 libhiprtc-builtins7 {MIOPEN_NEEDS}",
+            "miopen": "libmiopen1 libmiopen-tests-data libhiprtc7 libhiprtc-builtins7 libamd-comgr3 "
+            "libboost-atomic1.90.0 libboost-filesystem1.90.0 libbz2-1.0 libsqlite3-0",
             "rocsolver": "librocsolver0 libfmt11",
         },
     ),
@@ -42,7 +42,6 @@ RELEASES = {
             "hip": "libamdhip64-6 libroctx64-4",
             "hipblaslt": "libhipblaslt1",
             "rocblas": "librocblas4",
-            "miopen": f"libmiopen1 libhiprtc6 libhiprtc-builtins6 libllvm21 libclang-common-21-dev libnuma1 {MIOPEN_NEEDS}",
             "rocsolver": "librocsolver0 libfmt11",
         },
     ),

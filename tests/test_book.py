@@ -38,7 +38,8 @@ def built(casebook, make_run, tmp_path_factory):
     hostile = make_run(results, {"mlp-large-batch": "reproduced"}, outputs=outputs, reason=HOSTILE, **labels)
     # Its outputs belong to a real cell, so that they reach the chapter too.
     stored = json.loads((hostile / "cases/mlp-large-batch.ipynb").read_text())
-    stored["cells"][0]["source"] = read_notebook(find_case("mlp-large-batch")).cells[-1].source
+    cells = read_notebook(find_case("mlp-large-batch")).cells
+    stored["cells"][0]["source"] = next(cell.source for cell in cells if "case.reproducer" in cell.source)
     (hostile / "cases/mlp-large-batch.ipynb").write_text(json.dumps(stored))
     make_run(results, {"mlp-large-batch": "clean", "not-in-the-book": "clean"}, arch="gfx1201", rocm="9.9.9")
     make_run(results, {})
@@ -98,9 +99,9 @@ def test_prose_and_comments_do_not_make_a_run_stale_but_code_does():
     notebook = read_notebook(find_case("mlp-large-batch"))
     before = notebook_digest(notebook)
     notebook.cells[0].source += "More prose."
-    notebook.cells[-1].source += "\n\n# a comment"
+    notebook.cells[1].source += "\n\n# a comment"
     assert notebook_digest(notebook) == before
-    notebook.cells[-1].source += "\nmore = 1"
+    notebook.cells[1].source += "\nmore = 1"
     assert notebook_digest(notebook) != before
 
 

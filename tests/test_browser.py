@@ -102,8 +102,9 @@ def test_a_chapter_leads_from_the_picture_to_the_cause_and_offers_its_files(page
     page.goto("book/index.html")
     page.locator(".case-list").get_by_text("A full-HD image comes back corrupt").click()
     expect(page.locator(".answer")).to_contain_text("Workaround")
-    expect(page.locator(".provenance")).to_contain_text("not a ROCm result")
-    picture = page.locator("figure:has(.evidence.model) img").first
+    expect(page.locator(".provenance")).to_contain_text("AMD's kernels, emulated (gfx1201")
+    expect(page.locator("article figure").first).to_contain_text("are wrong")
+    picture = page.locator("figure:has(.evidence.emulated) img").first
     assert picture.bounding_box()["y"] < page.locator("#why-it-happens").bounding_box()["y"]
     for name, start in [("mlp-large-batch.ipynb", "{"), ("reproduce_mlp_large_batch.py", "# A reproducer")]:
         with page.expect_download() as download:

@@ -52,11 +52,12 @@ def test_a_faulty_stack_gets_its_exact_edge(run_case, python_with, shape, edge, 
 def test_a_healthy_stack_is_quiet_and_the_reproducer_tells_the_two_apart(run_case, python_with, tmp_path):
     status, found = run_case()
     assert status == 0
-    assert (found["device"]["verdict"], found["model"]["verdict"]) == ("inconclusive", "reproduced")
+    assert (list(found), found["device"]["verdict"]) == (["device"], "inconclusive")
     assert "524,288" in found["device"]["reason"]  # too small to reach the fault, so not clean
 
     notebook = json.loads(next(tmp_path.glob("runs/*/cases/*.ipynb")).read_text())
-    source = notebook["cells"][-1]["outputs"][0]["metadata"]["casebook"]["source"]
+    exhibits = [out.get("metadata", {}).get("casebook", {}) for c in notebook["cells"] for out in c.get("outputs", [])]
+    [source] = [exhibit["source"] for exhibit in exhibits if "source" in exhibit]
     assert "casebook." not in source
     (script := tmp_path / "reproduce.py").write_text(source)
     faulty = python_with(FAULTY.format(shape=(3, 256), edge=2000, damage="tail.zero_()"))

@@ -14,6 +14,7 @@ class Kernel:
     grid: tuple[int, ...]  # in workgroups
     block: tuple[int, ...]
     launches: int
+    id_reads: tuple[str, ...] = ()  # on gfx12, its instructions that read the workgroup's position in the grid
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,15 @@ class Activity:
     @classmethod
     def from_reply(cls, fields: dict[str, Any]) -> Self:
         kernels = [
-            Kernel(kernel["name"], tuple(kernel["grid"]), tuple(kernel["block"]), kernel["launches"])
-            for kernel in fields.get("kernels", [])
+            Kernel(it["name"], tuple(it["grid"]), tuple(it["block"]), it["launches"], tuple(it.get("id_reads", ())))
+            for it in fields.get("kernels", [])
         ]
         return cls(fields.get("on_amd", {}), fields.get("on_cpu", {}), kernels, fields.get("lacks", []))
+
+    @property
+    def tallest(self) -> Kernel | None:
+        """The launch with the most workgroups along one axis."""
+        return max(self.kernels, key=lambda kernel: max(kernel.grid), default=None)
 
     @property
     def ran_a_kernel(self) -> bool:

@@ -14,6 +14,7 @@ from casebook import exhibits, figures
 from casebook.activity import add_up
 from casebook.cases import Case, find_case
 from casebook.checks import Edge, Repeats, Ruling, Signature, failures_among, find_edge, is_wrong, rule_on
+from casebook.emulator.starting import with_target
 from casebook.parameters import check_value, declared_parameters
 from casebook.records import EMULATED, Evidence, Finding, StackFacts, Verdict
 from casebook.relay import SHARED_PRELOAD, BorrowedLink
@@ -62,6 +63,11 @@ class Chapter:
             link=link,
             on_outcome=self._note,
         )
+
+    def twin(self, target: str) -> Stack | None:
+        """The same emulator and ROCm with another card, to show beside this one. None on any other stack."""
+        command = with_target(self._python or "", target)
+        return Stack(command, "cuda:0", timeout=self._timeout, evidence="emulated") if command else None
 
     def workbench(self, *preload: str) -> Stack:
         """The book's own Python, for examining ROCm software without a GPU. Its outcomes are `artifact` evidence."""
@@ -178,6 +184,27 @@ class Chapter:
         caption = f"The search along {edge.axis}, in {len(edge.search.trials)} probes. {found}"
         self.figure(figures.draw_search, edge, caption=caption, alt=f"A plot of each probe in order. {caption}")
 
+    def show_launches(
+        self, outcomes: Mapping[str, Outcome], caption: str, describe: Callable[[str], str] = str
+    ) -> None:
+        """Show each outcome's largest launch, where the emulator saw one. `describe` shortens a kernel's name."""
+        rows = [
+            {"call": call, "kernel": describe(kernel.name), "grid (x, y, z)": " x ".join(map(_cell, kernel.grid))}
+            | {"result": outcome}
+            for call, outcome in outcomes.items()
+            if outcome.activity and (kernel := outcome.activity.tallest)
+        ]
+        if rows:
+            self.table(rows, caption)
+
+    def show_id_reads(self, outcome: Outcome) -> None:
+        """Show the instructions with which the largest launch of an emulated gfx12 read its place in the grid."""
+        kernel = outcome.activity and outcome.activity.tallest
+        if kernel and kernel.id_reads:
+            rows = [{"instruction": text, "what it reads": _id_read(text)} for text in kernel.id_reads]
+            caption = "From the kernel's own machine code: every instruction that read the workgroup's position."
+            self.table(rows, caption, evidence=outcome.evidence)  # type: ignore[arg-type]
+
     def reproducer(self, probe: Probe, *calls: dict[str, Any], name: str = "") -> str:
         """Offer `probe` as a stand-alone script that calls it with each set of arguments, and return the script."""
         filename = f"reproduce_{name or self._case.name}.py".replace("-", "_")
@@ -257,6 +284,14 @@ def _show(exhibit: exhibits.Exhibit, markdown: str) -> None:
 
 def _labelled(text: str, evidence: str | None) -> str:
     return f"`{EMULATED if evidence == 'emulated' else evidence}` {text}" if evidence else text
+
+
+def _id_read(instruction: str) -> str:
+    if "ttmp9" in instruction:
+        return "x, all 32 bits"
+    if instruction.startswith("s_and") and "0xffff" in instruction:
+        return "y, the low 16 bits of ttmp7"
+    return "z, the high 16 bits of ttmp7" if instruction.startswith("s_lshr") else "y and z together"
 
 
 def _sentence(text: str) -> str:

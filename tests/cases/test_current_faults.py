@@ -81,6 +81,7 @@ CASES = {
 }
 # These sizes cannot reach the reported fault, so a pass must not count as clean.
 OUT_OF_REACH = {"lstm-large-batch", "fp16-product-crash"}
+FROM_REAL_KERNELS = {"lstm-large-batch"}  # its page plants nothing
 
 
 def workarounds(run, evidence):
@@ -94,7 +95,7 @@ def test_a_healthy_stack_passes_and_the_model_is_caught(run_case, name):
     assert run.status == 0
     assert set(run.verdicts("device").values()) == {"inconclusive" if name in OUT_OF_REACH else "clean"}
     assert all(f["measurements"]["passed"] for f in run.findings if f["verdict"] == "inconclusive")
-    assert set(run.verdicts("model").values()) == {"reproduced"}
+    assert set(run.verdicts("model").values()) == (set() if name in FROM_REAL_KERNELS else {"reproduced"})
     assert {result[0] for result in workarounds(run, "device") + workarounds(run, "model")} == {"✓"}
     assert run.reproduce().returncode == 0
 

@@ -20,6 +20,7 @@ class Activity:
         self._on_amd: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._on_cpu: Counter[str] = Counter()
         self._launches: Counter[tuple[str, Triple, Triple]] = Counter()
+        self._id_reads: dict[str, list[str]] = {}
         self._lacking: dict[str, None] = {}
 
     def ran_on_amd(self, operator: str, library: str) -> None:
@@ -28,7 +29,9 @@ class Activity:
     def ran_on_cpu(self, operator: str) -> None:
         self._on_cpu[operator] += 1
 
-    def launched(self, kernel: str, grid: Triple, block: Triple) -> None:
+    def launched(self, kernel: str, grid: Triple, block: Triple, id_reads: list[str]) -> None:
+        """`id_reads` may still grow as the kernel runs."""
+        self._id_reads[kernel] = id_reads
         if len(self._launches) < _MOST_KERNELS or (kernel, grid, block) in self._launches:
             self._launches[kernel, grid, block] += 1
 
@@ -44,6 +47,7 @@ class Activity:
             "on_cpu": dict(self._on_cpu),
             "kernels": [
                 {"name": name, "grid": list(grid), "block": list(block), "launches": count}
+                | {"id_reads": list(self._id_reads[name])}
                 for (name, grid, block), count in self._launches.items()
             ],
             "lacks": list(self._lacking),

@@ -9,7 +9,8 @@ from casebook.emulator.debian import LIBRARY_FOLDER, Part, parts_of
 from casebook.problems import CasebookError
 
 DEFAULT_RELEASE = "7.2.4"
-# The targets that each build has kernels for. 7.1.1 is hipBLASLt's version; Debian pairs it with ROCm 6.4.
+# The targets that each build has kernels for. 7.1.1 is hipBLASLt's version; Debian pairs it with ROCm 6.4,
+# whose MIOpen is left out because it runs a compiler from a path on Debian's build machine.
 RELEASES = {"7.2.4": tuple(CARDS), "7.1.1": tuple(CARDS), "5.5.1": ("gfx1100",)}
 
 TITLES = {"hipblaslt": "hipBLASLt", "rocblas": "rocBLAS", "miopen": "MIOpen", "rocsolver": "rocSOLVER"}
@@ -41,8 +42,13 @@ class Build:
         return {title: file.name for name, title in TITLES.items() if (file := self.file(name))}
 
     def parts_for(self, *libraries: str) -> list[Part]:
-        names = dict.fromkeys(name for library in libraries for name in (*_NEEDS.get(library, ()), library))
+        names = dict.fromkeys(name for library in libraries for name in with_needs(library))
         return [self.parts[name] for name in names if name in self.parts]
+
+
+def with_needs(library: str) -> tuple[str, ...]:
+    """The library, after those that it calls."""
+    return (*_NEEDS.get(library, ()), library)
 
 
 def find_build(rocm: str | None, card: Card) -> Build:

@@ -1,6 +1,6 @@
 """The cards that the emulator presents.
 
-Sizes are from https://rocm.docs.amd.com/en/latest/reference/gpu-arch-specs.html. HIP counts two compute units as one
+Sizes are from https://rocm.docs.amd.com/en/latest/reference/gpu-specs.html. HIP counts two compute units as one
 multiprocessor on these cards.
 """
 

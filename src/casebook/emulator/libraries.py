@@ -6,7 +6,7 @@ from pathlib import Path
 
 from casebook.emulator import toolchain
 from casebook.emulator.activity import Activity
-from casebook.emulator.builds import TITLES, Build
+from casebook.emulator.builds import TITLES, Build, with_needs
 from casebook.emulator.cards import Card
 from casebook.emulator.debian import emulator_cache
 
@@ -23,12 +23,20 @@ def load_library(build: Build, name: str, card: Card, activity: Activity) -> cty
             raise activity.lacks(f"{TITLES[name]}: {error}") from None
     file = build.file(name)
     if not file:
-        raise activity.lacks(f"{TITLES[name]}, which this ROCm does not have")
+        raise activity.lacks(f"{TITLES[name]}, which it cannot have from this ROCm")
+    # Without its kernels for a card, a library aborts the process. That is a gap in this build, and no fault.
+    for needed in with_needs(name):
+        if (folder := _kernel_folder(build, needed)) and not any(folder.rglob(f"*{card.target}*")):
+            raise activity.lacks(f"kernels for {card.target} in this build of {TITLES[needed]}")
     os.environ.update(_settings(build, card))
     try:
         return ctypes.CDLL(str(file))
     except OSError as error:
         raise activity.lacks(f"what {TITLES[name]} needs to load ({error})") from None
+
+
+def _kernel_folder(build: Build, library: str) -> Path | None:
+    return next((found for folder in build.folders for found in folder.glob(f"{library}/**/library")), None)
 
 
 def _settings(build: Build, card: Card) -> dict[str, str]:
@@ -40,11 +48,11 @@ def _settings(build: Build, card: Card) -> dict[str, str]:
     # Debian's builds look under /usr.
     root, tools = build.parts["hip"].root, toolchain.compiler().root
     for variable, library in (("ROCBLAS_TENSILE_LIBPATH", "rocblas"), ("HIPBLASLT_TENSILE_LIBPATH", "hipblaslt")):
-        for folder in build.folders[0].glob(f"{library}/**/library"):
+        if folder := _kernel_folder(build, library):
             settings[variable] = str(folder)
-    headers = next(root.glob("usr/lib/llvm-*/lib/clang/*"), toolchain.clang_headers(tools))
+    headers = toolchain.clang_headers(tools)
     return settings | {
         "MIOPEN_DEBUG_CONV_WINOGRAD": "0",  # Debian leaves these kernels out, though MIOpen still offers them
         "MIOPEN_SYSTEM_DB_PATH": str(root / "usr/share/miopen/db"),
-        "HIPRTC_COMPILE_OPTIONS_APPEND": f"--sysroot={tools} -I{root}/usr/include -isystem {headers}/include",
+        "HIPRTC_COMPILE_OPTIONS_APPEND": f"--sysroot={tools} -isystem {headers}/include",
     }

@@ -6,6 +6,7 @@ the same steps inlined, and are kept on disk under a digest of those steps.
 
 import ctypes
 import mmap
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -16,7 +17,7 @@ from casebook.emulator import toolchain
 from casebook.emulator.cards import Card
 from casebook.emulator.code_object import CodeObject, Kernel
 from casebook.emulator.compiled_forms import EVERY_SURPRISE, Form, digest
-from casebook.emulator.disassembly import instruction_at
+from casebook.emulator.disassembly import Instruction, instruction_at
 from casebook.emulator.operands import Step
 from casebook.emulator.translation import translate_block
 
@@ -52,14 +53,20 @@ def _address_of(lanes: int, function: str) -> int | None:
 class Program:
     def __init__(self, code: CodeObject, kernel: Kernel, card: Card) -> None:
         self.code, self.kernel = code, kernel
-        self.read = partial(instruction_at, code.image, target=card.target, lanes=kernel.lanes)
+        self.id_reads: list[str] = []  # on gfx12, the instructions reached so far that read a workgroup's position
         self.table = mmap.mmap(-1, 2 * len(code.image), mmap.MAP_PRIVATE)  # a block's address for each word of code
         self.slow_steps = 0
-        self._rdna4 = card.major >= 12
+        self._target, self._rdna4 = card.target, card.major >= 12
         self._blocks: dict[int, tuple[_Block, tuple[Step, ...], object]] = {}
         self._translating, self._compiling = threading.Lock(), threading.Lock()
         self._folder = toolchain.compiled_folder() / digest((card.target, kernel.name, kernel.lanes))
         self._compiled = [ctypes.CDLL(str(path)) for path in self._folder.glob("*.so")]
+
+    def read(self, offset: int) -> Instruction:
+        instruction = instruction_at(self.code.image, offset, self._target, self.kernel.lanes)
+        if self._rdna4 and re.search(r"ttmp[79]\b", instruction.text) and instruction.text not in self.id_reads:
+            self.id_reads.append(instruction.text)
+        return instruction
 
     def translate(self, offset: int) -> None:
         with self._translating:

@@ -137,7 +137,7 @@ class Runtime:
         self._write_arguments(kernel, shape, arguments, packed)
         if number not in self._programs:
             self._programs[number] = Program(code, kernel, self._card)
-        self._activity.launched(kernel.name, shape.grid, shape.block)
+        self._activity.launched(kernel.name, shape.grid, shape.block, self._programs[number].id_reads)
         own = [(address_of(memory), len(memory)) for memory in (code.image, self._packet)]
         for region in own:
             self.lend(*region)

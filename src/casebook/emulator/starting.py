@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from casebook.emulator import toolchain
-from casebook.emulator.builds import Build, find_build
-from casebook.emulator.cards import Card, find_card
+from casebook.emulator.builds import RELEASES, Build, find_build
+from casebook.emulator.cards import CARDS, Card, find_card
 from casebook.emulator.debian import Part, emulator_cache
 from casebook.problems import CasebookError
 
@@ -26,6 +26,14 @@ def python_command(target: str, rocm: str | None) -> str:
     if not importlib.util.find_spec("torch"):
         raise CasebookError("The emulator needs torch in the book's own Python. Any build will do: pip install torch")
     return shlex.join([sys.executable, "-m", "casebook.emulator", card.target, build.choice])
+
+
+def with_target(command: str, target: str) -> str | None:
+    """A command of `python_command`'s with another card. None for any other command, or a build without that card."""
+    words = shlex.split(command) if " -m casebook.emulator " in command else []
+    if len(words) != 5 or target not in RELEASES.get(words[4], CARDS):
+        return None
+    return python_command(target, words[4])
 
 
 def download_size(target: str, rocm: str | None, libraries: Iterable[str]) -> int:

@@ -32,8 +32,8 @@ def glibc() -> Part:
     return parts_of("glibc")["glibc"]
 
 
-def clang_headers(root: Path, version: str = LLVM) -> Path:
-    return root / f"usr/lib/llvm-{version}/lib/clang/{version}"
+def clang_headers(root: Path) -> Path:
+    return root / f"usr/lib/llvm-{LLVM}/lib/clang/{LLVM}"
 
 
 def loader(*folders: Path) -> list[str]:

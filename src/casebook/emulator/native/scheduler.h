@@ -149,6 +149,12 @@ static bool advance(Launch &launch, Resident &resident, Tally &tally) {
   return false;
 }
 
+static void count_slow_steps(Launch &launch, Tally &tally) {
+  u64 all = __atomic_add_fetch(&launch.slow_steps, tally.slow_steps, __ATOMIC_RELAXED);
+  tally.slow_steps = 0;
+  if (all > STEPS_BEFORE_COMPILING) launch.compile_busy_blocks();
+}
+
 extern "C" void run(Launch &launch) {
   u64 total = groups_along(launch, 0) * groups_along(launch, 1) * groups_along(launch, 2), next = 0, last = 0;
   Resident *residents[MOST_RESIDENT];  // the unfinished ones, and then the spare
@@ -170,12 +176,9 @@ extern "C" void run(Launch &launch) {
         Resident *done = residents[index];
         residents[index] = residents[--unfinished], residents[unfinished] = done;
       }
-    if (tally.slow_steps > STEPS_BEFORE_COMPILING / 64) {
-      if (__atomic_add_fetch(&launch.slow_steps, tally.slow_steps, __ATOMIC_RELAXED) > STEPS_BEFORE_COMPILING) launch.compile_busy_blocks();
-      tally.slow_steps = 0;
-    }
+    if (tally.slow_steps > STEPS_BEFORE_COMPILING / 64) count_slow_steps(launch, tally);
   }
-  __atomic_fetch_add(&launch.slow_steps, tally.slow_steps, __ATOMIC_RELAXED);
+  count_slow_steps(launch, tally);
   __atomic_fetch_add(&launch.steps_run, tally.steps, __ATOMIC_RELAXED);
   while (made--) munmap(residents[made], residents[made]->bytes);
 }

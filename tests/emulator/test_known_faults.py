@@ -1,0 +1,78 @@
+"""AMD's own kernels on each side of the edges that upstream reports, and the two chapters that are told from them."""
+
+import json
+
+import pytest
+
+from casebook.emulator.builds import find_build
+from casebook.emulator.cards import CARDS
+from casebook.emulator.starting import python_command, with_target
+from casebook.stack import Stack
+from casebook.worker.oracle import judge_product
+
+
+def tall_product(rows, device):
+    import torch
+
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(8, 3).requires_grad_(False).to(device)
+    table = torch.randn(rows, 8).to(layer.weight)
+    return judge_product(layer(table), table, layer.weight.T, layer.bias)
+
+
+@pytest.fixture
+def stack_of(need_rocm):
+    def start(target, rocm=None):
+        need_rocm("hipblaslt", target=target, rocm=rocm)
+        return Stack(python_command(target, rocm), "cuda", evidence="emulated")
+
+    return start
+
+
+def test_gfx1201_leaves_the_row_past_the_edge_unwritten(stack_of):
+    with stack_of("gfx1201") as stack:
+        under, over = (stack.probe(tall_product, rows=rows) for rows in (524_288, 524_289))
+    assert under.ok and under.activity.tallest.grid == (1, 65_536, 1)
+    assert (over.status, over.get("first_wrong_row"), over.get("wrong"), over.get("unwritten")) == (
+        "wrong",
+        524_288,
+        3,
+        3,
+    )
+    assert over.activity.on_amd == {"addmm": {"hipBLASLt": 1}}
+    assert "s_and_b32 s3, 0xffff, ttmp7" in over.activity.tallest.id_reads
+
+
+def test_gfx1100_lays_the_same_tiles_along_x(stack_of):
+    with stack_of("gfx1100") as stack:
+        over = stack.probe(tall_product, rows=524_289)
+    assert over.ok and over.activity.tallest.grid == (65_537, 1, 1)
+    assert not over.activity.tallest.id_reads
+
+
+def test_a_library_with_no_kernels_for_the_card_is_a_gap_and_no_crash(emulated, need_rocm, tmp_path):
+    need_rocm("rocblas")
+    build = find_build(None, CARDS["gfx1201"])
+    (tmp_path / "lib/rocblas/library").mkdir(parents=True)
+    (tmp_path / "lib/rocblas/library/TensileLibrary_lazy_gfx1100.dat").touch()
+    for library in ("hip", "rocblas"):
+        (tmp_path / "lib" / build.file(library).name).symlink_to(build.file(library))
+    code = "import sys; sys.modules['casebook_emulator'].library('rocblas')"
+    assert "Unsupported: the emulator lacks kernels for gfx1201" in emulated(code, rocm=str(tmp_path)).stderr
+
+
+def test_only_an_emulated_stack_has_a_twin():
+    assert with_target(python_command("gfx1201", "7.1.1"), "gfx1100") == python_command("gfx1100", "7.1.1")
+    assert with_target(python_command("gfx1100", "5.5.1"), "gfx1201") is None
+    assert with_target("docker run -i image python3", "gfx1100") is None
+
+
+def test_the_lstm_chapter_finds_the_edge_in_miopen(casebook, need_rocm, tmp_path):
+    need_rocm("hipblaslt", "miopen")
+    sizes = ["-p", "batch=32769", "-p", "steps=2", "-p", "hidden=4"]
+    done = casebook("run", "lstm-large-batch", "--emulate", "gfx1201", *sizes, "--results", tmp_path, "--json")
+    [finding] = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["evidence"], finding["verdict"]) == (1, "emulated", "reproduced")
+    assert finding["boundary"]["last_good"] == 32_768
+    shown = next(tmp_path.glob("*/cases/*.ipynb")).read_text()
+    assert "gfx1100, batch 32769" in shown and "ttmp7" in shown.split("every instruction that read")[1]
