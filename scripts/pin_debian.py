@@ -42,7 +42,9 @@ RELEASES = {
             "hip": "libamdhip64-6 libroctx64-4",
             "hipblaslt": "libhipblaslt1",
             "rocblas": "librocblas4",
-            "miopen": f"libmiopen1 libhiprtc6 libhiprtc-builtins6 libllvm21 libclang-common-21-dev libnuma1 {MIOPEN_NEEDS}",
+            "miopen": (
+                f"libmiopen1 libhiprtc6 libhiprtc-builtins6 libllvm21 libclang-common-21-dev libnuma1 {MIOPEN_NEEDS}"
+            ),
             "rocsolver": "librocsolver0 libfmt11",
         },
     ),

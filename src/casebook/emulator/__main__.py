@@ -13,4 +13,4 @@ try:
 except CasebookError as error:
     print(f"casebook: {error}", file=sys.stderr)
     sys.exit(2)
-os.execv(python, [python, *sys.argv[3:]])
+os.execv(python, [str(python), *sys.argv[3:]])

@@ -1,5 +1,6 @@
 """The ROCm whose libraries the emulator runs: one of Debian's builds, or any that is installed."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +55,10 @@ def find_build(rocm: str | None, card: Card) -> Build:
             raise CasebookError(f"Debian's ROCm {rocm} has no kernels for {card.target}. Choose from: {usable}.")
         parts = parts_of(rocm)
         return Build(rocm, (parts["hip"].root / LIBRARY_FOLDER,), parts, rocm)
-    root = Path(rocm).expanduser().absolute()
-    if len(rocm) > 4000 or not root.is_dir():
-        raise CasebookError(
-            f'The emulator has no ROCm "{rocm[:200]}". Choose from: {", ".join(RELEASES)}, or the folder of an installed one.'
-        )
+    root = Path(os.path.expanduser(rocm)).absolute()
+    if not os.path.isdir(root):
+        choices = f"{', '.join(RELEASES)}, or the folder of an installed one"
+        raise CasebookError(f'The emulator has no ROCm "{rocm[:200]}". Choose from: {choices}.')
     candidates = [folder for pattern in _USUAL_FOLDERS for folder in ([root] if pattern == "." else root.glob(pattern))]
     folders = tuple(folder for folder in candidates if any(_find((folder,), name) for name in ("hip", *TITLES)))
     if not _find(folders, "hip") or not any(_find(folders, name) for name in TITLES):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgpack
 import zstandard
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection
 
 _BUNDLE, _COMPRESSED_BUNDLE, _ELF = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB", b"\x7fELF"
 _COMPRESSED_HEADERS = {2: struct.Struct("<6xHII8x"), 3: struct.Struct("<6xHQQ8x")}
@@ -104,8 +105,8 @@ class CodeObject:
 
     def __init__(self, elf: bytes) -> None:
         self._elf = ELFFile(io.BytesIO(elf))
-        self._symbols = self._elf.get_section_by_name(".dynsym")
-        self._index = self._elf.get_section_by_name(".gnu.hash") or self._elf.get_section_by_name(".hash")
+        self._symbols = section_of(self._elf, ".dynsym")
+        self._index = section_of(self._elf, ".gnu.hash") or section_of(self._elf, ".hash")
         if not self._index:
             raise UnknownFormat("code objects that are not linked")
 
@@ -114,11 +115,11 @@ class CodeObject:
         if symbol is None:
             return None
         place = symbol["st_value"]
-        lds, scratch, _, entry, *registers = _DESCRIPTOR.unpack_from(self.image, place)
+        lds, scratch, _, entry, first, second, properties = _DESCRIPTOR.unpack_from(self.image, place)
         facts = self._metadata[f"{name}.kd"]
         arguments = tuple(Argument(it[".offset"], it[".size"], it[".value_kind"]) for it in facts.get(".args", []))
         sizes = facts[".kernarg_segment_size"], facts[".max_flat_workgroup_size"], facts[".vgpr_count"]
-        return Kernel(name, place + entry, lds, scratch, *registers, arguments, *sizes)  # type: ignore[call-arg]
+        return Kernel(name, place + entry, lds, scratch, first, second, properties, arguments, *sizes)
 
     @cached_property
     def image(self) -> mmap.mmap:
@@ -126,7 +127,7 @@ class CodeObject:
         image = mmap.mmap(-1, max(segment["p_vaddr"] + segment["p_memsz"] for segment in segments), mmap.MAP_PRIVATE)
         for segment in segments:
             image[segment["p_vaddr"] : segment["p_vaddr"] + segment["p_filesz"]] = segment.data()
-        table = self._elf.get_section_by_name(".rela.dyn")
+        table = section_of(self._elf, ".rela.dyn")
         for relocation in table.iter_relocations() if table else ():
             if relocation["r_info_type"] not in (_ABSOLUTE, _RELATIVE):
                 raise UnknownFormat(f"relocations of type {relocation['r_info_type']}")
@@ -137,12 +138,17 @@ class CodeObject:
     @cached_property
     def _metadata(self) -> dict[str, dict[str, Any]]:
         kernels: dict[str, dict[str, Any]] = {}
-        for section in self._elf.iter_sections("SHT_NOTE"):
+        for section in (section for section in self._elf.iter_sections() if isinstance(section, NoteSection)):
             for note in section.iter_notes():
                 if note["n_type"] == _METADATA_NOTE:
                     listed = msgpack.unpackb(note["n_descdata"], strict_map_key=False, use_list=False)
                     kernels |= {kernel[".symbol"]: kernel for kernel in listed.get("amdhsa.kernels", ())}
         return kernels
+
+
+def section_of(elf: ELFFile, name: str) -> Any:
+    """None if there is none. Its class, and so its methods, follow from its name."""
+    return elf.get_section_by_name(name)
 
 
 def address_of(memory: mmap.mmap) -> int:

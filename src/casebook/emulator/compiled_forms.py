@@ -32,7 +32,7 @@ class Form(NamedTuple):
         windows: dict[int, str] = {}  # by the register that holds their addresses
         for done, step in enumerate(self.steps):
             result = step.d | ALL_LANES * (all_active and is_vector(step.d))
-            call = f"{step.function}(w, g, {', '.join(map(hex, (result, *step[2:])))})"  # type: ignore[arg-type]
+            call = f"{step.function}(w, g, {', '.join(map(hex, (result, *step[2:])))})"
             if step.function == "ds" and bytes_loaded(step) and not self.surprises & _SCATTERED_READS:
                 if step.a not in windows:
                     windows[step.a] = f"window{done}"

@@ -74,7 +74,7 @@ class Part:
 
 
 def emulator_cache() -> Path:
-    return cache_folder() / "emulator"
+    return cache_folder().absolute() / "emulator"  # a script may change its folder
 
 
 @cache

@@ -18,6 +18,7 @@ _U64 = ctypes.c_uint64
 _Translate, _Compile = ctypes.CFUNCTYPE(None, _U64), ctypes.CFUNCTYPE(None)
 _LDS_GRANULE = 512
 _DYNAMIC_STACK = 1 << 14
+_MOST_SCRATCH = 1 << 24  # a wave's must lie within 32 bits
 _WAVES_WORTH_A_THREAD = 32
 PACKET_BYTES = 64
 
@@ -25,7 +26,7 @@ PACKET_BYTES = 64
 class Failure(IntEnum):
     """As in native/machine.h."""
 
-    NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED = range(9)
+    NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED, NO_MEMORY = range(10)
 
 
 class Regions(ctypes.Structure):
@@ -40,7 +41,8 @@ class _Launch(ctypes.Structure):
         *((name, _U64) for name in ("code", "scratch_bytes", "failure", "detail", "blocks", "code_bytes")),
         ("translate", _Translate),
         ("compile_busy_blocks", _Compile),
-        *((name, _U64) for name in ("entry", "lds_bytes", "mode")),
+        ("poll", _Compile),
+        *((name, _U64) for name in ("entry", "lds_bytes", "mode", "thread_id_bits")),
         ("threads", _U64 * 3),
         ("block", _U64 * 3),
         ("first_scalars", ctypes.c_uint32 * 32),
@@ -88,7 +90,9 @@ def hidden_argument(kind: str, shape: Shape) -> int:
     return {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": shape.dynamic_lds}.get(kind, 0)
 
 
-def execute(program: Program, card: Card, shape: Shape, packet: int, memory: Regions) -> Ending:
+def execute(
+    program: Program, card: Card, shape: Shape, packet: int, memory: Regions, interrupted: Callable[[], bool]
+) -> Ending:
     """`packet` is room for the dispatch packet. The kernel's arguments follow it."""
     kernel, image = program.kernel, program.code.image
     groups, waves = math.prod(shape.grid), -(-math.prod(shape.block) // kernel.lanes)
@@ -96,11 +100,14 @@ def execute(program: Program, card: Card, shape: Shape, packet: int, memory: Reg
     scratch = -(-kernel.scratch_bytes // 16) * 16 + _DYNAMIC_STACK * (kernel.properties >> 11 & 1)
     if kernel.resources1 >> 12 & 15:
         raise UnknownLaunch("kernels that start in another rounding mode than to nearest")
+    if scratch > _MOST_SCRATCH:
+        raise UnknownLaunch(f"kernels with {scratch:,} bytes of scratch memory for each thread")
     contents = struct.pack("<6H5I2Q", 0, 3, *shape.block, 0, *shape.threads, scratch, lds, 0, packet + PACKET_BYTES)
     ctypes.memmove(packet, contents, len(contents))
 
     launch = _Launch(memory, address_of(image), scratch, blocks=address_of(program.table), code_bytes=len(image))
     launch.entry, launch.mode = kernel.entry, kernel.resources1 >> 12 & 255
+    launch.thread_id_bits = 2 ** (10 + 10 * (kernel.resources2 >> 11 & 3)) - 1
     launch.lds_bytes = -(-lds // _LDS_GRANULE) * _LDS_GRANULE
     launch.threads[:], launch.block[:] = shape.threads, shape.block
     scalars = _first_scalars(kernel, packet, scratch)
@@ -127,6 +134,11 @@ def execute(program: Program, card: Card, shape: Shape, packet: int, memory: Reg
         launch.slow_steps = 0
         program.compile_busy_blocks()
 
+    def poll() -> None:
+        if interrupted():
+            launch.failure = Failure.STOPPED
+
+    launch.poll = _Compile(guarded(poll))
     launch.translate, launch.compile_busy_blocks = (
         _Translate(guarded(program.translate)),
         _Compile(guarded(compile_busy_blocks)),
@@ -134,11 +146,16 @@ def execute(program: Program, card: Card, shape: Shape, packet: int, memory: Reg
     run = instructions(kernel.lanes).run
     helpers = min(cores(), groups, groups * waves // _WAVES_WORTH_A_THREAD) - 1
     threads = [threading.Thread(target=run, args=(ctypes.byref(launch),)) for _ in range(helpers)]
-    for thread in threads:
-        thread.start()
-    run(ctypes.byref(launch))
-    for thread in threads:
-        guarded(thread.join)()
+
+    def run_on_all() -> None:
+        for thread in threads:
+            thread.start()
+        run(ctypes.byref(launch))
+        for thread in threads:
+            thread.join()
+
+    guarded(run_on_all)()
+    for thread in filter(threading.Thread.is_alive, threads):  # none may outlive the memory that was lent to it
         thread.join()
     program.slow_steps = launch.slow_steps
     if errors:

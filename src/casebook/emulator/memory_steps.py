@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import replace
 
-from casebook.emulator.operands import HIGH_HALF, SPARE_SOURCE, NotKnown, Parsed, Step, encode
+from casebook.emulator.operands import HIGH_HALF, SPARE_SOURCE, NotKnown, Parsed, Step, encode, step_of
 
 _VERBS = "load store swap cmpswap add sub add_f pk_add_f min_i max_i min_u max_u and or xor inc dec"
 _OPERATIONS = {name: number for number, name in enumerate(_VERBS.split())}
@@ -29,11 +29,11 @@ def bytes_loaded(step: Step) -> int:
     return size if operation == _OPERATIONS["load"] else 0
 
 
-def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
+def memory_steps(parsed: Parsed, first_word: int, rdna4: bool) -> list[Step]:
     if parsed.name in _LANE_MOVES:
-        return [_lane_move(parsed, first_word & 0xFFFF)]
+        return [_lane_move(parsed, first_word & 0xFFFF, rdna4)]
     if parsed.name == "global_load_tr_b128":
-        (load,) = memory_steps(replace(parsed, name="global_load_b128"), first_word)
+        (load,) = memory_steps(replace(parsed, name="global_load_b128"), first_word, rdna4)
         return [load, Step("transpose_halves", load.d)]
     form = _NAME.fullmatch(parsed.name)
     if not form:
@@ -51,24 +51,24 @@ def memory_steps(parsed: Parsed, first_word: int) -> list[Step]:
         return int.from_bytes(_ACCESS.pack(offset, size, _OPERATIONS[verb], flags), "little")
 
     if space in ("s", "s_buffer"):
-        result, base, shift = parsed.operands
+        target, base, shift = parsed.operands
         if re.match(r"-?\d", shift):
             shift, parsed.modifiers["offset"] = "null", shift
-        return [Step(f"{space}_load", encode(result), encode(base), encode(shift), m=access(parsed.number("offset")))]
+        return [Step(f"{space}_load", encode(target), encode(base), encode(shift), m=access(parsed.number("offset")))]
 
     operands = [encode(text) for text in parsed.operands]
     high = HIGH_HALF * half.endswith("hi")
     if space == "buffer":
-        data, *address = operands
+        data, *place = operands
         result = data | high if verb == "load" or (returns and verb != "store") else 0
-        return [Step("buffer", result, *address, data | high, access(parsed.number("offset")))]  # type: ignore[call-arg]
+        return [step_of("buffer", [result, *place], data | high, access(parsed.number("offset")))]
     result = operands.pop(0) | high if verb == "load" or (returns and verb != "store") else 0
     address, *rest = operands
     if space == "ds":
         return _lds_steps(parsed, form["pair"], size, result, address, [data | high for data in rest], access)
     data = 0 if verb == "load" else rest.pop(0) | high
     function = "scratch" if space == "scratch" else "global"
-    return [Step(function, result, address, *rest, e=data, m=access(parsed.number("offset")))]  # type: ignore[misc]
+    return [step_of(function, [result, address, *rest], data, access(parsed.number("offset")))]
 
 
 def _returns_old_value(parsed: Parsed) -> bool:
@@ -104,8 +104,8 @@ def _lds_steps(
     return loads[::-1] if result <= address < result + size // 4 else loads  # the address is overwritten last
 
 
-def _lane_move(parsed: Parsed, offset: int) -> Step:
+def _lane_move(parsed: Parsed, offset: int, rdna4: bool) -> Step:
     parsed.modifiers.pop("offset", None)  # a swizzle's is printed as a formula
     if "swizzle" in parsed.name and offset >= 0xC000:
         raise NotKnown
-    return Step(parsed.name, *map(encode, parsed.operands), m=offset)  # type: ignore[misc]
+    return step_of(parsed.name, [encode(text) for text in parsed.operands], e=rdna4, m=offset)

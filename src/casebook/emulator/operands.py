@@ -5,6 +5,7 @@ The syntax is in https://llvm.org/docs/AMDGPUOperandSyntax.html and https://llvm
 
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -48,6 +49,14 @@ class Step(NamedTuple):
     c: int = 0
     e: int = 0
     m: int = 0
+
+
+def step_of(function: str, operands: Sequence[int], e: int = 0, m: int = 0) -> Step:
+    """`operands` are the result, and up to three sources."""
+    if len(operands) > 4:
+        raise NotKnown
+    d, a, b, c, *_ = *operands, 0, 0, 0, 0
+    return Step(function, d, a, b, c, e, m)
 
 
 @dataclass
@@ -102,6 +111,11 @@ def encode(text: str) -> int:
 
 def is_vector(operand: int) -> bool:
     return operand & _KIND == VECTOR
+
+
+def is_inline_constant(operand: int) -> bool:
+    """0 does not count: it reads the same in every width, and in both halves."""
+    return operand & _KIND in (INTEGER, FLOAT) and bool(operand & _WORD)
 
 
 def register_of(operand: int) -> int:

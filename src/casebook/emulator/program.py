@@ -69,7 +69,7 @@ class Program:
             steps, end = translate_block(
                 self.read, offset, lambda name: bool(address(name)), self._rdna4, self.kernel.lanes
             )
-            words = [word for function, *operands in steps for word in (address(function), *operands)]
+            words = [word or 0 for function, *operands in steps for word in (address(function), *operands)]
             calls = (ctypes.c_uint64 * len(words))(*words)
             block = _Block(0, ctypes.addressof(calls), len(steps), end)
             self._use_compiled(block, steps)

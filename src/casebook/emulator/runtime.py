@@ -74,6 +74,7 @@ class Runtime:
         for name, signature in _CALLBACKS.items():
             refusal = _NOT_SUPPORTED if name == "launch" else 0
             setattr(native, name, signature(self._guarded(getattr(self, f"_{name}"), refusal)))
+        self._other_hook, sys.unraisablehook = sys.unraisablehook, self._keep_interrupt
 
     def lend(self, address: int, size: int) -> None:
         self.hip.casebook_lend(_U64(address), _U64(size))
@@ -84,6 +85,14 @@ class Runtime:
     def program(self, name: str) -> Program | None:
         """A kernel that has been launched."""
         return next((program for program in self._programs.values() if program.kernel.name == name), None)
+
+    def _keep_interrupt(self, lost: Any) -> None:
+        """A signal that comes during native code is raised as the next callback starts, before its `try`."""
+        frame = lost.exc_traceback and lost.exc_traceback.tb_frame
+        if frame and frame.f_globals.get("__name__") in (__name__, execute.__module__):
+            self.errors.append(lost.exc_value)
+        else:
+            self._other_hook(lost)
 
     def _guarded(self, callback: Callable[..., Any], refusal: int) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -142,11 +151,14 @@ class Runtime:
         for region in own:
             self.lend(*region)
         try:
-            ending = execute(self._programs[number], self._card, shape, own[1][0], self.hip.casebook_regions())
+            memory = self.hip.casebook_regions()
+            ending = execute(self._programs[number], self._card, shape, own[1][0], memory, lambda: bool(self.errors))
         finally:
             for region in own:
                 self.take_back(*region)
         self._native.steps_run += ending.steps
+        if self.errors:
+            return _NOT_SUPPORTED
         if ending.failure:
             _report(ending, self._programs[number])
         return 0
@@ -168,7 +180,8 @@ def _report(ending: Ending, program: Program) -> NoReturn:
     if ending.failure == Failure.LACKING:
         raise UnknownLaunch(f"the instruction {program.read(ending.detail).text}")
     reasons = {
-        Failure.ODD_BUFFER: "swizzled buffers",
+        Failure.ODD_BUFFER: "buffers that are swizzled, or indexed past 4 GiB",
+        Failure.NO_MEMORY: "the host memory for a workgroup's registers and scratch",
         Failure.ODD_MODE: "other rounding modes than to nearest",
         Failure.TRAPPED: "a handler for a kernel's trap",
     }

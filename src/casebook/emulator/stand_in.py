@@ -9,6 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 from casebook.emulator import toolchain
 from casebook.emulator.builds import Build
+from casebook.emulator.code_object import section_of
 
 FILE_NAME = "libamdhip64.so"  # hiprtc opens it by this name, to ask for the card
 
@@ -46,11 +47,11 @@ def _exports(library: Path) -> tuple[str, dict[str, list[str]]]:
     """Its name, and its functions by symbol version."""
     with library.open("rb") as file:
         elf = ELFFile(file)
-        soname = next(elf.get_section_by_name(".dynamic").iter_tags("DT_SONAME")).soname
-        definitions = elf.get_section_by_name(".gnu.version_d").iter_versions()
+        soname = next(section_of(elf, ".dynamic").iter_tags("DT_SONAME")).soname
+        definitions = section_of(elf, ".gnu.version_d").iter_versions()
         names = {version["vd_ndx"]: next(aliases).name for version, aliases in definitions}
         versions = defaultdict(list)
-        for symbol in elf.get_section_by_name(".gnu.version").iter_symbols():
+        for symbol in section_of(elf, ".gnu.version").iter_symbols():
             if symbol["ndx"] in names and re.match(r"(_Z\d+|_*)hip(?!rtc|_\d)", symbol.name):
                 versions[names[symbol["ndx"]]].append(symbol.name)
     return soname, versions

@@ -6,8 +6,9 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from casebook.emulator import toolchain
@@ -49,7 +50,7 @@ def prepare(target: str, rocm: str | None, libraries: Iterable[str]) -> None:
                 list(pool.map(Part.unpack, missing))
         except Unavailable as error:
             raise CasebookError(f"The emulator cannot start. {error} {_STILL_WORKS}") from None
-    with ThreadPoolExecutor() as pool:
+    with _writing_the_cache(), ThreadPoolExecutor() as pool:
         for job in (pool.submit(instruction_library, 32), pool.submit(build_stand_in, build)):
             job.result()
 
@@ -73,11 +74,23 @@ def emulated_python(target: str, rocm: str | None) -> Path:
         f'export PYTHONPATH={shlex.quote(str(Path(__file__).with_name("startup")))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     )
     lines.append(f'exec {shlex.join([*toolchain.loader(stand_in_folder(build), *build.folders), python])} "$@"\n')
-    script.parent.mkdir(exist_ok=True)
-    draft = script.with_suffix(f".{os.getpid()}")
-    draft.write_text("\n".join(lines))
-    draft.chmod(0o755)
-    return draft.replace(script)
+    with _writing_the_cache():
+        script.parent.mkdir(exist_ok=True)
+        draft = script.with_suffix(f".{os.getpid()}")
+        draft.write_text("\n".join(lines))
+        draft.chmod(0o755)
+        return draft.replace(script)
+
+
+@contextmanager
+def _writing_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CasebookError(
+            f"The emulator cannot write to {emulator_cache()}: {error.strerror} "
+            f"(CASEBOOK_CACHE chooses the cache folder). {_STILL_WORKS}"
+        ) from None
 
 
 def _choose(target: str, rocm: str | None) -> tuple[Card, Build]:
@@ -88,6 +101,12 @@ def _choose(target: str, rocm: str | None) -> tuple[Card, Build]:
             f"The emulator runs Debian's builds of ROCm, so it needs Linux with glibc on x86-64, and this is "
             f"{platform.system()} on {platform.machine()}. On Windows, WSL will do. {_STILL_WORKS}"
         )
+    for folder in (emulator_cache(), *build.folders):
+        if {":", ";"} & set(str(folder)):  # they separate the folders of a library path, and cannot be quoted
+            raise CasebookError(
+                f"Libraries cannot be loaded from {folder}, since its path has a colon or a semicolon. "
+                "CASEBOOK_CACHE chooses the cache folder, and --rocm the ROCm."
+            )
     return card, build
 
 

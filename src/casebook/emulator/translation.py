@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from casebook.emulator.disassembly import Instruction
 from casebook.emulator.memory_steps import is_memory, memory_steps
-from casebook.emulator.operands import LITERAL, SPARE_SCALAR, NotKnown, Parsed, Step, encode, parse
+from casebook.emulator.operands import LITERAL, SPARE_SCALAR, NotKnown, Parsed, Step, encode, parse, step_of
 from casebook.emulator.vector_steps import ORDERS, dual_steps, vector_steps
 
 _LONGEST_BLOCK = 400  # the compiler's time grows faster than a function's length
 # Waits, hints and cache control. Here every instruction is complete before the next starts.
 _IDLE = re.compile(
-    r"s_(wait|nop|setprio|delay_alu|clause|sleep|denorm_mode|(set_)?inst_prefetch|prefetch|[di]cache_inv|gl1_inv|version)"
-    r"|s_sendmsg sendmsg\(MSG_DEALLOC_VGPRS\)|s_barrier_signal -1|s_round_mode 0x0|v_nop|buffer_gl\d_inv|global_(inv|wb)"
+    r"s_(wait|nop|setprio|delay_alu|clause|sleep|denorm_mode|(set_)?inst_prefetch|prefetch|[di]cache_inv|gl1_inv)"
+    r"|s_version|s_sendmsg sendmsg\(MSG_DEALLOC_VGPRS\)|s_barrier_signal -1|s_round_mode 0x0|v_nop"
+    r"|buffer_gl\d_inv|global_(inv|wb)"
 )
 _ENDS_BLOCK = re.compile(r"s_(c?branch|setpc|barrier|endpgm|trap)|lacking")
 _RDNA3_NAMES = {
@@ -75,7 +76,7 @@ def _steps(text: str, first_word: int, rdna4: bool, lanes: int) -> tuple[Step, .
         if len(parts) == 2:
             steps = dual_steps(*parts)
         elif is_memory(parts[0].name):
-            steps = memory_steps(parts[0], first_word)
+            steps = memory_steps(parts[0], first_word, rdna4)
         elif parts[0].name.startswith("v_"):
             steps = vector_steps(parts[0], rdna4, lanes)
         else:
@@ -101,16 +102,16 @@ def _scalar_step(parsed: Parsed, first_word: int) -> Step:
             operands.insert(0, operands[0])
         name = {"s_mov_i32": "s_mov_b32", "s_cmov_i32": "s_cmov_b32"}.get(name, name)
     if comparison := re.fullmatch(r"s_cmp_([a-z]+)_(\w+)", name):
-        return Step(f"s_cmp_{comparison[2]}", 0, *operands, m=ORDERS[comparison[1]])  # type: ignore[misc]
+        return step_of(f"s_cmp_{comparison[2]}", [0, *operands], m=ORDERS[comparison[1]])
     if name.startswith(("s_bitcmp", "s_setpc")):
-        return Step(name, 0, *operands)
+        return step_of(name, [0, *operands])
     if name.startswith(("s_cmov", "s_bitset", "s_fmac")):  # these read their result first
-        return Step(name.replace("cmov", "cselect").replace("fmac", "fma"), *operands, operands[0])
+        return step_of(name.replace("cmov", "cselect").replace("fmac", "fma"), [*operands, operands[0]])
     if name == "s_barrier_wait" and first_word & 0xFFFF == 0xFFFF:
         return Step("s_barrier")
     if name == "s_trap":
         return Step(name, m=first_word & 0xFF)
-    return Step(re.sub("fmaak|fmamk", "fma", name), *operands)
+    return step_of(re.sub("fmaak|fmamk", "fma", name), operands)
 
 
 def _mode_step(name: str, operands: list[str], first_word: int) -> Step:

@@ -15,7 +15,9 @@ from casebook.emulator.operands import (
     Parsed,
     Step,
     encode,
+    is_inline_constant,
     register_of,
+    step_of,
     with_register,
 )
 
@@ -45,6 +47,10 @@ def vector_steps(parsed: Parsed, rdna4: bool, lanes: int) -> list[Step]:
     for pattern, replacement in _SPELLINGS:
         name = re.sub(pattern, replacement, name, count=1)
     operands = [encode(text) for text in parsed.operands]
+    # Cards and LLVM differ on whether these fill both halves: https://github.com/llvm/llvm-project/issues/94116, and
+    # https://github.com/llvm/llvm-project/pull/72709. The text cannot tell such a constant from a literal either.
+    if name.startswith(("v_pk_fmac", "v_dot2")) and any(map(is_inline_constant, operands[1:3])):
+        raise NotKnown
     if accumulating := _ACCUMULATING.fullmatch(name):
         name, operands = "".join(filter(None, accumulating.groups())), [*operands, operands[0]]
     if name.startswith("v_cmpx"):
@@ -62,11 +68,11 @@ def vector_steps(parsed: Parsed, rdna4: bool, lanes: int) -> list[Step]:
 def dual_steps(first: Parsed, second: Parsed) -> list[Step]:
     """Two instructions that read all their sources before either writes."""
     (early,), (late,) = (vector_steps(parsed, False, 32) for parsed in (first, second))
-    overwritten = {field: getattr(late, field) for field in "abc" if register_of(getattr(late, field)) == early.d}
-    if not overwritten:
+    sources = late.a, late.b, late.c
+    if early.d not in map(register_of, sources):
         return [early, late]
-    kept = {field: with_register(operand, SPARE) for field, operand in overwritten.items()}
-    return [Step("copy_all_lanes", SPARE, early.d), early, late._replace(**kept)]  # type: ignore[arg-type]
+    a, b, c = (with_register(source, SPARE) if register_of(source) == early.d else source for source in sources)
+    return [Step("copy_all_lanes", SPARE, early.d), early, late._replace(a=a, b=b, c=c)]
 
 
 def _plain_steps(name: str, operands: list[int], parsed: Parsed, rdna4: bool, lanes: int) -> list[Step]:
@@ -78,7 +84,7 @@ def _plain_steps(name: str, operands: list[int], parsed: Parsed, rdna4: bool, la
         return [_mixed_step(name, operands, parsed)]
     if name.startswith("v_permlane"):
         fetch_inactive, zero, *_ = parsed.numbers("op_sel")
-        return [Step(name, *operands, m=fetch_inactive * _FETCH_INACTIVE | zero * _ZERO_IF_UNBOUND)]  # type: ignore[misc]
+        return [step_of(name, operands, m=fetch_inactive * _FETCH_INACTIVE | zero * _ZERO_IF_UNBOUND)]
     if name.startswith("v_swap_b"):
         one, other, move = *operands, name.replace("swap", "mov")
         return [Step(move, SPARE, one), Step(move, one, other), Step(move, other, SPARE)]
@@ -92,15 +98,15 @@ def _plain_steps(name: str, operands: list[int], parsed: Parsed, rdna4: bool, la
             operands[place] |= HIGH_HALF * high
     if comparison := re.fullmatch(r"v_cmpx?_([a-z]+)_(\w+)", name):
         if comparison[1] == "class":
-            return [Step(f"v_cmp_class_{comparison[2]}", *operands)]
-        return [Step(f"v_cmp_{comparison[2]}", *operands, m=ORDERS[comparison[1]])]  # type: ignore[misc]
+            return [step_of(f"v_cmp_class_{comparison[2]}", operands)]
+        return [step_of(f"v_cmp_{comparison[2]}", operands, m=ORDERS[comparison[1]])]
     carry_out = operands.pop(1) if _WITH_CARRY_OUT.match(name) else 0
     if name == "v_cndmask_b32" and len(operands) == 3:
         operands.append(VCC)
     modifiers = _output_modifiers(name, parsed)
     if "subrev" in name:
         name, operands[1:3] = name.replace("subrev", "sub"), operands[2:0:-1]
-    return [Step(name, *operands, e=carry_out, m=modifiers)]  # type: ignore[misc]
+    return [step_of(name, operands, carry_out, modifiers)]
 
 
 def _output_modifiers(name: str, parsed: Parsed) -> int:
@@ -116,7 +122,7 @@ def _packed_steps(name: str, operands: list[int], parsed: Parsed) -> list[Step]:
     halves += [(HIGH_HALF, parsed.numbers("op_sel_hi", 1), parsed.numbers("neg_hi"))]
     for half, high, negated in halves:
         sources = [source | HIGH_HALF * high[n] | NEGATE * negated[n] for n, source in enumerate(operands[1:])]
-        steps.append(Step(name, SPARE | half, *sources, m=modifiers))  # type: ignore[misc]
+        steps.append(step_of(name, [SPARE | half, *sources], m=modifiers))
     return [*steps, Step("v_mov_b32", operands[0], SPARE)]
 
 
@@ -124,7 +130,7 @@ def _mixed_step(name: str, operands: list[int], parsed: Parsed) -> Step:
     high, is_half = parsed.numbers("op_sel"), parsed.numbers("op_sel_hi")
     sources = [source | (FROM_HALF | HIGH_HALF * high[n]) * is_half[n] for n, source in enumerate(operands[1:])]
     result = operands[0] | HIGH_HALF * ("mixhi" in name)
-    return Step(re.sub("mix(lo|hi)", "mix", name), result, *sources, m=_CLAMP * parsed.flag("clamp"))  # type: ignore[misc]
+    return step_of(re.sub("mix(lo|hi)", "mix", name), [result, *sources], m=_CLAMP * parsed.flag("clamp"))
 
 
 def _matrix_step(name: str, operands: list[int], parsed: Parsed, rdna4: bool) -> Step:

@@ -1,5 +1,6 @@
 // A HIP runtime with no GPU behind it. It keeps the card's memory, and hands modules and launches to runtime.py.
 // What it accepts and refuses follows https://github.com/ROCm/clr, hipamd/src/hip_module.cpp and hip_platform.cpp.
+// The limits on a grid's y and z are as in the machine code of Debian's HIP 6.4 and 7.2.
 // Every call that is not here is generated as LACKING, and never answers "success".
 #pragma once
 #define __HIP_PLATFORM_AMD__
@@ -82,7 +83,7 @@ template <class Properties> hipError_t describe(Properties *card_is, int device)
 hipError_t launch(u64 kernel, u64 x, u64 y, u64 z, dim3 block, u64 lds, void **arguments, void **packed) {
   if (!kernel) return answer(hipErrorInvalidResourceHandle);
   if (!x || !y || !z || !block.x || !block.y || !block.z || std::max({x, y, z}) > UINT32_MAX) return answer(hipErrorInvalidConfiguration);
-  if (u64(block.x) * block.y * block.z > MOST_THREADS) return answer(hipErrorInvalidConfiguration);
+  if (double(block.x) * block.y * block.z > MOST_THREADS) return answer(hipErrorInvalidConfiguration);
   if (lds > LDS_BYTES || (arguments && packed)) return answer(hipErrorInvalidValue);
   if (packed && (packed[0] != HIP_LAUNCH_PARAM_BUFFER_POINTER || packed[2] != HIP_LAUNCH_PARAM_BUFFER_SIZE)) return answer(hipErrorInvalidValue);
   u64 shape[] = {x, y, z, std::min<u64>(block.x, x), std::min<u64>(block.y, y), std::min<u64>(block.z, z)};
@@ -271,11 +272,13 @@ hipError_t hipModuleLoad(hipModule_t *module, const char *file) { return access(
 hipError_t hipModuleLoadData(hipModule_t *module, const void *image) { return loaded(module, nullptr, image); }
 hipError_t hipModuleUnload(hipModule_t) { return hipSuccess; }  // kept, with its translation
 hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) {
+  if (!module) return answer(hipErrorInvalidResourceHandle);
   std::lock_guard lock(turn);
   *function = hipFunction_t(card.find_kernel(u64(module), name));
   return answer(*function ? hipSuccess : hipErrorNotFound);
 }
 hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int *groups, hipFunction_t function, int threads, size_t lds) {
+  if (!function || threads <= 0) return answer(hipErrorInvalidValue);
   return *groups = card.occupancy(u64(function), threads, lds), hipSuccess;
 }
 
@@ -288,7 +291,8 @@ hipError_t hipExtModuleLaunchKernel(hipFunction_t function, u32 x, u32 y, u32 z,
 }
 hipError_t hipModuleLaunchKernel(hipFunction_t function, u32 x, u32 y, u32 z, u32 block_x, u32 block_y, u32 block_z, u32 lds,
                                  hipStream_t, void **arguments, void **packed) {
-  if (x > INT32_MAX || y > GRID_HEIGHT || z > GRID_HEIGHT) return answer(hipErrorInvalidValue);
+  bool too_large = x > INT32_MAX || y > GRID_HEIGHT || z > GRID_HEIGHT;
+  if (too_large && card.hip_version >= 60000000) return answer(hipErrorInvalidValue);
   return launch_groups(u64(function), {x, y, z}, {block_x, block_y, block_z}, lds, arguments, packed);
 }
 
@@ -311,7 +315,7 @@ hipError_t __hipPopCallConfiguration(dim3 *grid, dim3 *block, size_t *lds, hipSt
 hipError_t hipLaunchKernel(const void *host_function, dim3 grid, dim3 block, void **arguments, size_t lds, hipStream_t) {
   u64 kernel = kernel_of(host_function);
   if (!kernel) return answer(hipErrorInvalidDeviceFunction);
-  if (card.hip_version >= 70000000 && card.major >= 12 && std::max(grid.y, grid.z) > GRID_HEIGHT) return answer(hipErrorInvalidConfiguration);
+  if (card.major >= 12 && std::max(grid.y, grid.z) > GRID_HEIGHT) return answer(hipErrorInvalidConfiguration);
   return launch_groups(kernel, grid, block, lds, arguments, nullptr);
 }
 }

@@ -5,7 +5,7 @@
 INSTRUCTION(v_readfirstlane_b32) { set_scalar<u32>(w, d, read<u32>(w, a)[active(w) ? __builtin_ctzl(active(w)) : 0]); }
 INSTRUCTION(v_readlane_b32) { set_scalar<u32>(w, d, read<u32>(w, a)[scalar<u32>(w, b) % LANES]); }
 INSTRUCTION(v_writelane_b32) { w.v[u32(d)][scalar<u32>(w, b) % LANES] = scalar<u32>(w, a); }
-// RDNA4's transcendental instructions on scalars run through a spare vector register.
+// Keeps a register in a spare one, for an instruction that takes several steps.
 INSTRUCTION(copy_all_lanes) { w.v[u32(d)] = read<u32>(w, a); }
 
 // A register past the last reads as register 0, and is not written.
@@ -18,7 +18,7 @@ enum : u64 { FETCH_INACTIVE = 1 << 8, ZERO_IF_UNBOUND = 1 << 9 };
 
 // Data-parallel primitives. Digit i of `b` is the lane that lane i of each row of 16 reads, in hexadecimal. `c` has
 // a bit for each lane that has a source, and `e` one for each that may be written. The sources go to `d`, and EXEC
-// narrows to the lanes that take part; the translation restores it.
+// narrows to the lanes that take part; the translation restores it. The rules are as in rocjitsu's dpp_lane.h.
 INSTRUCTION(gather_rows) {
   V<u32> source = w.v[u32(a)], moved;
   Mask exec = active(w), usable = 0;
@@ -45,15 +45,18 @@ INSTRUCTION(v_permlane16_b32) { permute_rows(w, d, a, scalar<u32>(w, b) | u64(sc
 INSTRUCTION(v_permlanex16_b32) { permute_rows(w, d, a, scalar<u32>(w, b) | u64(scalar<u32>(w, c)) << 32, 16, m); }
 INSTRUCTION(v_permlane64_b32) { if (LANES == 64) write<u32>(w, d, EACH(u32, w.v[u32(a)][i ^ 32])); }
 
-// These borrow the LDS's wiring, and not its memory. They stay within 32 lanes, and inactive lanes give 0.
+// These borrow the LDS's wiring, and not its memory. Inactive lanes give 0. A permute stays within 32 lanes, but
+// with `e` spans the wave, as on RDNA4: supportsWaveWideBPermute in LLVM's GCNSubtarget.h.
 INLINE V<u32> active_values(const Wave &w, Operand operand) { return select(active(w), read<u32>(w, operand), V<u32>(0)); }
 INSTRUCTION(ds_bpermute_b32) {
-  V<u32> from = (read<u32>(w, a) + u32(m)) / 4 % 32, source = active_values(w, b);
-  write<u32>(w, d, EACH(u32, source[(i & 32) | from[i]]));
+  u32 span = e ? LANES - 1 : 31;
+  V<u32> from = (read<u32>(w, a) + u32(m)) / 4 & span, source = active_values(w, b);
+  write<u32>(w, d, EACH(u32, source[(i & ~span) | from[i]]));
 }
 INSTRUCTION(ds_permute_b32) {
-  V<u32> target = (read<u32>(w, a) + u32(m)) / 4 % 32, source = read<u32>(w, b), result = 0;
-  FOR_LANES(i, active(w)) result[(i & 32) | target[i]] = source[i];
+  u32 span = e ? LANES - 1 : 31;
+  V<u32> target = (read<u32>(w, a) + u32(m)) / 4 & span, source = read<u32>(w, b), result = 0;
+  FOR_LANES(i, active(w)) result[(i & ~span) | target[i]] = source[i];
   write<u32>(w, d, result);
 }
 INSTRUCTION(ds_swizzle_b32) {
@@ -63,6 +66,7 @@ INSTRUCTION(ds_swizzle_b32) {
 }
 
 // What a transposing load does after it has loaded: each 8 lanes hold 8 x 8 halves, which are transposed.
+// See https://github.com/triton-lang/triton/pull/7616.
 #if LANES == 32
 INSTRUCTION(transpose_halves) {
   u16 before[4][LANES][2], after[4][LANES][2];

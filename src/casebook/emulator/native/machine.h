@@ -1,7 +1,10 @@
 // A wave's registers, and how an instruction reads and writes them. LANES is 32 or 64.
 //
-// Instructions follow AMD's "RDNA3" and "RDNA4" Instruction Set Architecture guides, listed at
-// https://gpuopen.com/amd-gpu-architecture-programming-documentation/, and go by their RDNA3 names.
+// Instructions go by their RDNA3 names. They are tested against the host's arithmetic, on code from LLVM. Corner cases
+// (med3, bit fields, s_cmpk, s_max, permutes) were compared with the pseudocode of AMD's RDNA3 and RDNA4 guides, as
+// https://github.com/tinygrad/tinygrad holds it in tinygrad/runtime/autogen/amd/. "rocjitsu" in these files is AMD's
+// emulator: https://github.com/ROCm/rocm-systems, under emulation/rocjitsu.
+// Denormals are always kept, and a signalling NaN counts as a quiet one in min and max.
 #pragma once
 #include "regions.h"
 
@@ -42,7 +45,7 @@ using Operand = u64;  // a register's number or a constant, then its kind, then 
 INLINE Kind kind_of(Operand operand) { return Kind(operand >> 32 & 15); }
 
 enum State : u32 { RUNNING, AT_BARRIER, ENDED };
-enum Failure : u32 { NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED };
+enum Failure : u32 { NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED, NO_MEMORY };
 
 // A block is compiled without the code for those of these that it has never met.
 enum Surprise : u32 { IDLE_LANES = 1, SCATTERED_READS = 2 };
@@ -94,13 +97,15 @@ struct Group {
 #define INSTRUCTION(name) INLINE void name(OPERANDS)
 #endif
 
+// A literal is sign-extended only for a signed operand: https://github.com/llvm/llvm-project/pull/70274. A 16-bit
+// integer operand sees the fp32 bits of a constant such as 1.0: getInlineEncodingV216 in LLVM's AMDGPUBaseInfo.cpp.
 template <class T> INLINE Bits<T> constant(Operand operand) {
   u32 word = operand;
   switch (kind_of(operand)) {
   case LITERAL: return sizeof(T) < 8 ? word : is_float<T> ? u64(word) << 32 : __is_signed(T) ? i64(i32(word)) : word;
   case UPPER_WORD: return u64(word) << 32;
   case FLOAT:
-    if constexpr (sizeof(T) == 2) return as<u16>(f16(as<f32>(word)));
+    if constexpr (sizeof(T) == 2 && is_float<T>) return as<u16>(f16(as<f32>(word)));
     if constexpr (sizeof(T) == 8) return word == 0x3e22f983 ? 0x3fc45f306dc9c882 : as<u64>(f64(as<f32>(word)));
     return word;
   default: return i64(i32(word));
@@ -172,6 +177,13 @@ enum : u64 { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
 template <class I> INLINE I saturated(f64 value) {
   constexpr f64 span = f64(1ul << 8 * sizeof(I)), least = __is_signed(I) ? -span / 2 : 0, most = least + span - 1;
   return value != value ? 0 : value <= least ? I(least) : value >= most ? I(most) : I(value);
+}
+
+// The product of two halves is exact in fp32. Their sum is rounded to odd, so that rounding it again to fp16 is right.
+INLINE V<f32> fused_halves(V<f32> x, V<f32> y, V<f32> z) {
+  V<f32> product = x * y, sum = product + z, part = sum - product, error = (product - (sum - part)) + (z - part);
+  V<i32> word = as<V<i32>>(sum), toward_zero = word + ((word ^ as<V<i32>>(error)) >> 31);
+  return error < 0 | error > 0 ? as<V<f32>>(toward_zero | 1) : sum;
 }
 
 INLINE u32 half_toward_zero(f32 value) {

@@ -1,5 +1,5 @@
 // Wave matrix multiply-accumulate: D = A x B + C on 16 x 16 tiles that are spread over a wave's lanes.
-// The layouts are in https://gpuopen.com/learn/wmma_on_rdna3/ and in the RDNA4 guide's section on WMMA.
+// The layouts are those of https://github.com/ROCm/amd_matrix_instruction_calculator.
 #pragma once
 #include "machine.h"
 

@@ -59,7 +59,7 @@ template <class T> INLINE void update(u8 operation, u8 *place, u32 (&data)[4]) {
 static u8 *locate(Shared &shared, u8 *lds, u32 lds_bytes, u8 *scratch, u64 address, u32 bytes, bool writing) {
   u64 offset = u32(address);
   if (address >> 32 == SHARED_APERTURE) return offset + bytes <= lds_bytes ? lds + offset : nullptr;
-  if (address >> 32 == PRIVATE_APERTURE && offset + bytes <= shared.scratch_bytes) return scratch + offset;
+  if (address >> 32 == PRIVATE_APERTURE && scratch && offset + bytes <= shared.scratch_bytes) return scratch + offset;
   if (shared.memory.hold(address, bytes)) return reinterpret_cast<u8 *>(address);
   for (u64 index = 0; !writing && index < shared.memory.count; index++) {
     Region region = shared.memory.all[index];
@@ -195,11 +195,13 @@ ACCESS(scratch) {
 }
 
 // `b` is the buffer's descriptor, and `c` a scalar offset. Out of its range, reads give 0 and writes are dropped.
+// The checks are as in rocjitsu's addr_calc_buffer.h, where a descriptor with no format has no range at all.
 ACCESS(buffer) {
   Access access = as<Access>(m);
   const u32 *descriptor = &w.s[u32(b)];
   u64 base = descriptor[0] | u64(descriptor[1] & 0xffff) << 32;
-  u32 stride = descriptor[1] >> 16 & 0x3fff, records = descriptor[2], check = descriptor[3] >> 28 & 3;
+  u32 stride = descriptor[1] >> 16 & 0x3fff, check = descriptor[3] >> 28 & 3;
+  u32 records = descriptor[3] >> 12 & 63 ? descriptor[2] : 0;
   bool swizzled = descriptor[1] >> 30, adds_lane = descriptor[3] >> 23 & 1, by_bytes = check == 3;
   if (!LIKELY(!swizzled & !adds_lane & by_bytes)) {
     UNLESS_COMPILED(access);
@@ -214,6 +216,10 @@ ACCESS(buffer) {
     return (last < 0 ? 0 : active(w)) & mask_of(within <= u32(last)) & (check < 2 ? mask_of(index < records) : ~Mask(0));
   };
   Mask whole = lanes_with_room(access.bytes);
+  if (access.flags & INDEXED && mask_of((to<u64>(index) * stride + to<u64>(within)) >> 32) & whole) {
+    UNLESS_COMPILED(access);
+    return g.shared->fail(ODD_BUFFER, descriptor[3]), true;
+  }
   if (LIKELY(access.bytes <= 4 || access.operation > STORE || whole == lanes_with_room(4)))
     return from_base(w, g, d, e, base + shift, offsets, whole, access);
   UNLESS_COMPILED(access);

@@ -92,7 +92,6 @@ COUNTS(32, u32) COUNTS(64, u64)
   SAME(s_add_##T, T, x + y, scc)                                                           \
   SAME(s_sub_##T, T, x - y, scc)                                                           \
   SAME(s_mul_##T, T, x * y, scc)                                                           \
-  SAME(s_fma_##T, T, __builtin_fmaf(x, y, scalar<T>(w, c)), scc)                           \
   SAME(s_min_##T, T, __builtin_elementwise_minimumnum(x, y), scc)                          \
   SAME(s_max_##T, T, __builtin_elementwise_maximumnum(x, y), scc)                          \
   SAME(s_minimum_##T, T, __builtin_elementwise_minimum(x, y), scc)                         \
@@ -102,6 +101,8 @@ COUNTS(32, u32) COUNTS(64, u64)
   SAME(s_ceil_##T, T, __builtin_ceilf(x), scc)                                             \
   SAME(s_rndne_##T, T, __builtin_rintf(x), scc)
 SCALAR_FLOATS(f32) SCALAR_FLOATS(f16)
+SAME(s_fma_f32, f32, __builtin_fmaf(x, y, scalar<f32>(w, c)), scc)
+SAME(s_fma_f16, f16, fused_halves(x, y, scalar<f16>(w, c))[0], scc)
 SALU(s_cvt_f32_i32, f32, i32, u32, x, scc)
 SALU(s_cvt_f32_u32, f32, u32, u32, x, scc)
 SALU(s_cvt_i32_f32, i32, f32, u32, saturated<i32>(x), scc)

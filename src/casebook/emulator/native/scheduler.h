@@ -22,7 +22,8 @@ struct Launch {
   u64 code_bytes;
   void (*translate)(u64 offset);
   void (*compile_busy_blocks)();
-  u64 entry, lds_bytes, mode;
+  void (*poll)();  // lets Python see an interrupt
+  u64 entry, lds_bytes, mode, thread_id_bits;
   u64 threads[3], block[3];
   u32 first_scalars[32];
   i32 group_registers[4];  // where the workgroup's x, y, z and its size go, or -1
@@ -35,6 +36,7 @@ constexpr u64 TURN = 1 << 14;
 constexpr int MOST_RESIDENT = 256;
 // Compiling a kernel takes about as long as this many steps take without it.
 constexpr u64 STEPS_BEFORE_COMPILING = 1 << 25;
+constexpr u64 STEPS_BETWEEN_POLLS = 1 << 24;
 
 extern "C" void *mmap(void *, u64, int, int, int, i64);
 extern "C" int munmap(void *, u64);
@@ -52,6 +54,7 @@ static Resident *new_resident(Launch &launch) {
   u64 bytes = sizeof(Resident) + waves * (sizeof(Wave) + scratch);
   constexpr int readable_and_writable = 3, private_and_anonymous = 0x22;
   auto *resident = static_cast<Resident *>(mmap(nullptr, bytes, readable_and_writable, private_and_anonymous, -1, 0));
+  if (i64(resident) == -1) return launch.shared.fail(NO_MEMORY, bytes), nullptr;
   resident->bytes = bytes;
   resident->group.shared = &launch.shared;
   Regions memory = launch.shared.memory;
@@ -96,7 +99,8 @@ static void start(const Launch &launch, Resident &resident, ThreadIds &ids, u64 
     if (launch.ids_in_trap_registers) w.s[TTMP + 9] = id[0], w.s[TTMP + 7] = (id[1] & 0xffff) | id[2] << 16, w.s[TTMP + 8] = index << 25;
     u32 lanes = MIN(threads - index * LANES, u32(LANES));
     set_scalar<u64>(w, scalar_register(EXEC), ~0ul >> (64 - lanes));
-    w.v[0] = *reinterpret_cast<V<u32> *>(ids.packed + index * LANES);
+    // A kernel that asks for x alone does not mask y and z out.
+    w.v[0] = *reinterpret_cast<V<u32> *>(ids.packed + index * LANES) & u32(launch.thread_id_bits);
     w.s[MODE] = launch.mode, w.lds_bytes = launch.lds_bytes, w.next = launch.entry, w.state = RUNNING;
   }
 }
@@ -151,6 +155,7 @@ static bool advance(Launch &launch, Resident &resident, Tally &tally) {
 
 extern "C" void run(Launch &launch) {
   u64 total = groups_along(launch, 0) * groups_along(launch, 1) * groups_along(launch, 2), next = 0, last = 0;
+  u64 polled = 0;
   Resident *residents[MOST_RESIDENT];  // the unfinished ones, and then the spare
   int unfinished = 0, made = 0;
   ThreadIds ids;
@@ -161,7 +166,10 @@ extern "C" void run(Launch &launch) {
       last = MIN(next + launch.groups_at_a_time, total);
     }
     if (next < last && unfinished < MOST_RESIDENT) {
-      if (unfinished == made) residents[made++] = new_resident(launch);
+      if (unfinished == made) {
+        if (!(residents[made] = new_resident(launch))) break;
+        made++;
+      }
       start(launch, *residents[unfinished++], ids, next++);
     }
     if (!unfinished) break;
@@ -170,6 +178,7 @@ extern "C" void run(Launch &launch) {
         Resident *done = residents[index];
         residents[index] = residents[--unfinished], residents[unfinished] = done;
       }
+    if (tally.steps - polled > STEPS_BETWEEN_POLLS) polled = tally.steps, launch.poll();
     if (tally.slow_steps > STEPS_BEFORE_COMPILING / 64) {
       if (__atomic_add_fetch(&launch.slow_steps, tally.slow_steps, __ATOMIC_RELAXED) > STEPS_BEFORE_COMPILING) launch.compile_busy_blocks();
       tally.slow_steps = 0;

@@ -132,9 +132,10 @@ ALIKE(v_min_f64, f64, MIN_NUMBER(x, y))
 ALIKE(v_max_f64, f64, MAX_NUMBER(x, y))
 
 // Real numbers. A card's reciprocals, roots and exponentials may be off by a last bit; these are the host's.
-template <class T> INLINE T fraction(T value) {
-  T rest = value - __builtin_elementwise_floor(value);
-  return rest == T(1) ? as<T>(as<Bits<T>>(T(1)) - 1) : rest;
+template <class T> INLINE Wide<T> fraction(Wide<T> value) {
+  constexpr Wide<T> below_one = 1 - (sizeof(T) == 2 ? 0x1p-11 : sizeof(T) == 4 ? 0x1p-24 : 0x1p-53);
+  Wide<T> rest = value - __builtin_elementwise_floor(value);
+  return rest > below_one ? below_one : rest;
 }
 INLINE f64 mantissa_of(f64 value) { int exponent; return __builtin_frexp(value, &exponent); }
 INLINE i32 exponent_of(f64 value) { int exponent = 0; return __builtin_frexp(value, &exponent), __builtin_isfinite(value) ? exponent : 0; }
@@ -144,14 +145,13 @@ INLINE f64 turns(f64 value) { return (value - __builtin_rint(value)) * 6.2831853
   ALIKE(v_add_##T, T, x + y)                                                                     \
   ALIKE(v_sub_##T, T, x - y)                                                                     \
   ALIKE(v_mul_##T, T, x * y)                                                                     \
-  ALIKE(v_fma_##T, T, FMA(x, y, z))                                                              \
   ALIKE(v_minimum_##T, T, __builtin_elementwise_minimum(x, y))                                   \
   ALIKE(v_maximum_##T, T, __builtin_elementwise_maximum(x, y))                                   \
   ALIKE(v_trunc_##T, T, __builtin_elementwise_trunc(x))                                          \
   ALIKE(v_floor_##T, T, __builtin_elementwise_floor(x))                                          \
   ALIKE(v_ceil_##T, T, __builtin_elementwise_ceil(x))                                            \
   ALIKE(v_rndne_##T, T, __builtin_elementwise_rint(x))                                           \
-  ALIKE(v_fract_##T, T, EACH(Wide<T>, fraction(x[i])))                                           \
+  ALIKE(v_fract_##T, T, EACH(Wide<T>, fraction<T>(x[i])))                                        \
   ALIKE(v_rcp_##T, T, 1 / x)                                                                     \
   ALIKE(v_sqrt_##T, T, __builtin_elementwise_sqrt(x))                                            \
   ALIKE(v_rsq_##T, T, 1 / __builtin_elementwise_sqrt(x))                                         \
@@ -165,9 +165,13 @@ INLINE V<f32> scaled(V<f32> value, V<i32> power) {
   return to<f32>(to<f64>(value) * as<V<f64>>(exponent << 52));
 }
 REALS(f32, i32) REALS(f64, i32) REALS(f16, i16)
+ALIKE(v_fma_f16, f16, fused_halves(x, y, z))
+ALIKE(v_fma_f32, f32, FMA(x, y, z))
+ALIKE(v_fma_f64, f64, FMA(x, y, z))
 
 // A division is scale, refine, fmas, fixup, and its sum is the correctly rounded quotient. The scaling only keeps the
-// refinement in range, so here nothing is scaled and v_div_fixup divides.
+// refinement in range, so here nothing is scaled and v_div_fixup divides. So these three are right
+// together, as in rocjitsu's division.h, and not one by one.
 #define DIVISION(T)                                                                                          \
   INSTRUCTION(v_div_scale_##T) { write<T>(w, d, read<T>(w, a)), set_lane_bits(w, e, 0); }                    \
   ALIKE(v_div_fmas_##T, T, FMA(x, y, z))
@@ -186,7 +190,7 @@ INSTRUCTION(v_fma_mix_f32) { write<f32>(w, d, FMA(mixed(w, a), mixed(w, b), mixe
 INSTRUCTION(v_fma_mix_f16) { write<f16>(w, d, FMA(mixed(w, a), mixed(w, b), mixed(w, c)), m); }
 
 INLINE V<f32> bfloat(const Wave &w, Operand operand) {
-  if (kind_of(operand) == FLOAT) return operand & HIGH_HALF ? V<f32>(0) : read<f32>(w, operand);
+  if (kind_of(operand) == FLOAT) return read<f32>(w, operand);  // only as the sum that v_wmma starts from
   return as<V<f32>>(bits<u16>(w, operand) << 16);
 }
 #define DOT(name, R, half)                                                                                     \

@@ -1,4 +1,4 @@
-"""An emulated Python imports this as it starts. It makes the card, and puts the bridge beneath torch once that is imported."""
+"""An emulated Python imports this as it starts. It makes the card, and puts the bridge beneath torch on import."""
 
 import importlib.abc
 import importlib.machinery
