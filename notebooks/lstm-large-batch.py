@@ -36,7 +36,8 @@ out_of_reach = "" if batch * steps > GRID_LIMIT + 1 else "the reported fault nee
 # ## See it
 #
 # We fill a batch with copies of three sequences, so that the CPU can work out every right answer in float64.
-# A GPU runs the report's width and type, fp16. The emulator gets a narrower LSTM, and so does a CPU, in fp32.
+# A GPU runs the report's width and type, fp16. To save time, the emulator gets a narrower LSTM in fp16, and a CPU one
+# in fp32.
 
 
 # %% tags=["hide-input"]
@@ -90,7 +91,8 @@ case.show_diff(full, f"the first outputs of one sequence, in a batch of {batch}"
 
 # %%
 sizes = range(1, batch + 1)
-edge = case.search("batch size", read_batch, "batch", sizes, on=stack, scan=False, out_of_reach=out_of_reach, **shape)
+options = {"on": stack, "scan": False, "out_of_reach": out_of_reach}
+edge = case.search("batch size", read_batch, "batch", sizes, **options, **shape)
 
 # %% tags=["hide-input"]
 if edge.last_good:

@@ -52,10 +52,10 @@ def make_network(seed, sizes=SIZES):
 
 
 # %% [markdown]
-# We train it with the report's recipe. That happens on the CPU, so that every stack is given the same network.
+# We train it with the report's recipe. That happens on the CPU, so that only the rendering is under test.
 
 
-# %%
+# %% tags=["hide-input"]
 def train(seed):
     import torch
 
@@ -187,19 +187,22 @@ def name_layer(layer):
     return f"layer {layer}, Linear({SIZES[layer - 1]}, {SIZES[layer]})"
 
 
-layers = {layer: stack.probe(one_layer, layer=layer, rows=pixels, **settings) for layer in (1, 2, 5)}
+layers = {}
+for layer in (5, 1, 2):  # the quickest first
+    layers[layer] = stack.probe(one_layer, layer=layer, rows=pixels, **settings)
+    if is_wrong_or_crashed(layers[layer]):
+        break
 rows = [{"operator": name_layer(layer), "result": outcome} for layer, outcome in layers.items()]
-case.table(rows, f"Each layer by itself, on {pixels:,} rows.")
+case.table(rows, f"Each layer by itself on {pixels:,} rows, until one is wrong.")
 
-first_wrong_rows = {n: result.get("first_wrong_row", 0) for n, result in layers.items() if is_wrong_or_crashed(result)}
 unanswered = next((layer for layer, outcome in layers.items() if not outcome.ok), 5)
-suspect = min(first_wrong_rows, key=first_wrong_rows.get, default=unanswered)
+suspect = layer if is_wrong_or_crashed(layers[layer]) else unanswered
 
 # %% [markdown]
 # ## Find the edge
 #
-# If a layer is right on few rows and wrong on many, there is an edge between them. We search the layer that goes wrong
-# soonest, or the last one if none did. The search tries sizes near each power of two, bisects the gap between a right
+# If a layer is right on few rows and wrong on many, there is an edge between them. We search the layer that went
+# wrong, or the last one if none did. The search tries sizes near each power of two, bisects the gap between a right
 # size and a wrong one, and confirms both sides in fresh processes.
 
 # %% tags=["hide-input"]
@@ -233,8 +236,9 @@ if edge.last_good:
 
 # %% tags=["hide-input"]
 def name_kernel(name):
-    tile = re.search(r"_MT(\d+)x(\d+)", name)
-    return f"{name[: tile.end() if tile else 60]}…" + (f", tile {tile[1]} x {tile[2]}" if tile else "")
+    """A product kernel's name is hundreds of letters long. It starts with layouts and types, and MT is the tile."""
+    parts = re.match(r"((?:[A-Za-z]+_){4}).*?(MT(\d+)x(\d+))", name)
+    return f"{parts[1]}…{parts[2]}…, tile {parts[3]} x {parts[4]}" if parts else name[:40]
 
 
 last_good = edge.last_good or min(KNOWN_EDGES[dtype], pixels - 1)
@@ -256,8 +260,8 @@ if case.emulated:
 # computes the rows that were its own. The library gets no error, because the HIP call that it uses does not check the
 # grid's height.
 #
-# gfx11 cards escape for two reasons. There the library lays the tiles out along x, and a gfx11 workgroup gets each of
-# x, y and z in a whole register.
+# A gfx11 card escapes because its workgroups get each of x, y and z in a whole register. In Debian's 7.2.4, the library
+# also lays the tiles out along x there.
 #
 # Upstream describes the extra workgroups as dropped, where the emulator
 # [assumes that they wrap around](../book/manual/emulator.md#what-is-assumed). Either way, the same rows stay unwritten.
@@ -301,8 +305,9 @@ case.table(table, f"Workarounds for {name_layer(suspect)}, on {pixels:,} rows.")
 case.show_launches(tried, "The kernel and the grid behind each workaround.", name_kernel)
 
 # %% [markdown]
-# One report finds fp16 and bf16 right at up to 1.68 million rows. But a narrower type only brings another kernel, and
-# that kernel has 65,536 tiles too. So where a narrow type fails, we find its own edge.
+# A pass here depends on the build. Debian's rocBLAS picks a taller tile, while one report finds AMD's own rocBLAS wrong
+# just past 524,288 rows. That report also finds fp16 and bf16 right at up to 1.68 million rows. But a narrower type only
+# brings another kernel, which has 65,536 tiles too. So where a narrow type fails, we find its own edge.
 
 # %% tags=["hide-input"]
 for narrow in narrow_types:

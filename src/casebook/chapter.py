@@ -10,7 +10,7 @@ from typing import Any
 
 from IPython.display import display
 
-from casebook import exhibits, figures
+from casebook import exhibits, figures, launches
 from casebook.activity import add_up
 from casebook.cases import Case, find_case
 from casebook.checks import Edge, Repeats, Ruling, Signature, failures_among, find_edge, is_wrong, rule_on
@@ -188,22 +188,14 @@ class Chapter:
         self, outcomes: Mapping[str, Outcome], caption: str, describe: Callable[[str], str] = str
     ) -> None:
         """Show each outcome's largest launch, where the emulator saw one. `describe` shortens a kernel's name."""
-        rows = [
-            {"call": call, "kernel": describe(kernel.name), "grid (x, y, z)": " x ".join(map(_cell, kernel.grid))}
-            | {"result": outcome}
-            for call, outcome in outcomes.items()
-            if outcome.activity and (kernel := outcome.activity.tallest)
-        ]
-        if rows:
-            self.table(rows, caption)
+        if rows := launches.launch_rows(outcomes, describe):
+            self.table(rows, caption, evidence="emulated")
 
     def show_id_reads(self, outcome: Outcome) -> None:
         """Show the instructions with which the largest launch of an emulated gfx12 read its place in the grid."""
-        kernel = outcome.activity and outcome.activity.tallest
-        if kernel and kernel.id_reads:
-            rows = [{"instruction": text, "what it reads": _id_read(text)} for text in kernel.id_reads]
+        if rows := launches.id_read_rows(outcome):
             caption = "From the kernel's own machine code: every instruction that read the workgroup's position."
-            self.table(rows, caption, evidence=outcome.evidence)  # type: ignore[arg-type]
+            self.table(rows, caption, evidence="emulated")
 
     def reproducer(self, probe: Probe, *calls: dict[str, Any], name: str = "") -> str:
         """Offer `probe` as a stand-alone script that calls it with each set of arguments, and return the script."""
@@ -284,14 +276,6 @@ def _show(exhibit: exhibits.Exhibit, markdown: str) -> None:
 
 def _labelled(text: str, evidence: str | None) -> str:
     return f"`{EMULATED if evidence == 'emulated' else evidence}` {text}" if evidence else text
-
-
-def _id_read(instruction: str) -> str:
-    if "ttmp9" in instruction:
-        return "x, all 32 bits"
-    if instruction.startswith("s_and") and "0xffff" in instruction:
-        return "y, the low 16 bits of ttmp7"
-    return "z, the high 16 bits of ttmp7" if instruction.startswith("s_lshr") else "y and z together"
 
 
 def _sentence(text: str) -> str:
