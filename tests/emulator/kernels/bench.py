@@ -1,0 +1,98 @@
+"""Compiles small kernels and launches them through the stand-in HIP runtime. It needs an emulated Python."""
+
+import ctypes
+import hashlib
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from casebook.emulator import program, toolchain
+
+HERE = Path(__file__).parent
+gpu = sys.modules["casebook_emulator"]
+hip = gpu.runtime.hip
+reached = set()  # the text of every instruction in a block that a wave has entered
+_read = program.instruction_at
+
+
+def _recording(*arguments, **options):
+    instruction = _read(*arguments, **options)
+    reached.add(instruction.text)
+    return instruction
+
+
+program.instruction_at = _recording
+
+
+def cached(*key):
+    return toolchain.compiled_folder() / "tests" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+
+
+def code_object(source, lanes=32):
+    target = gpu.card.target
+    path = cached(source, target, lanes)
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        code, compiled, linked = (path.with_suffix(suffix) for suffix in (".cpp", ".o", ".so"))
+        code.write_text(source)
+        flags = f"--target=amdgcn-amd-amdhsa -mcpu={target} -nogpulib -std=c++20 -O2 -fwrapv -ffp-contract=off -w"
+        flags += f" -Xclang -target-feature -Xclang +real-true16 -DLANES={lanes} -DRDNA4={int(gpu.card.major >= 12)}"
+        toolchain.clang(*flags.split(), *["-mwavefrontsize64"] * (lanes == 64), "-c", code, "-o", compiled)
+        toolchain.link(compiled, "-o", linked)
+        linked.replace(path)
+    return path.read_bytes()
+
+
+def pointers(arguments):
+    """HIP's list of pointers to the arguments: arrays, and 64-bit numbers."""
+    values = (ctypes.c_uint64 * len(arguments))(*(it if isinstance(it, int) else it.ctypes.data for it in arguments))
+    listed = (ctypes.c_uint64 * len(values))(*(ctypes.addressof(values) + 8 * n for n in range(len(values))))
+    listed.values = values
+    return listed
+
+
+def lending(arguments):
+    return gpu.using((it.ctypes.data, it.nbytes) for it in arguments if isinstance(it, np.ndarray))
+
+
+class Kernel:
+    def __init__(self, name, lanes=32, source=None):
+        self.name, self.function, module = name, ctypes.c_void_p(), ctypes.c_void_p()
+        self.image = code_object(source or (HERE / "whole.cpp").read_text(), lanes)
+        assert hip.hipModuleLoadData(ctypes.byref(module), self.image) == 0
+        assert hip.hipModuleGetFunction(ctypes.byref(self.function), module, name.encode()) == 0
+
+    def launch(self, threads, block, *arguments, lds=0):
+        """HIP's status. The sizes are in threads."""
+        sizes = [*(*threads, 1, 1)[:3], *(*block, 1, 1)[:3]]
+        with lending(arguments):
+            return hip.hipExtModuleLaunchKernel(
+                self.function, *sizes, ctypes.c_size_t(lds), None, pointers(arguments), None, None, None, 0
+            )
+
+    def __call__(self, *arguments, **options):
+        assert self.launch(*arguments, **options) == 0
+
+    @property
+    def program(self):
+        return gpu.runtime._programs[self.function.value]
+
+    @property
+    def blocks(self):
+        return [block for block, *_ in self.program._blocks.values()]
+
+    def compile(self):
+        self.program.compile_busy_blocks(least_runs=1)
+        assert any(block.compiled for block in self.blocks)
+
+
+def step_by_step():
+    """Kernels that are loaded from now on ignore what an earlier process has compiled."""
+    start = program.Program.__init__
+
+    def without_compiled_code(self, *arguments):
+        start(self, *arguments)
+        self._compiled = []
+
+    program.Program.__init__ = without_compiled_code

@@ -1,0 +1,99 @@
+"""Checks of the kernels in whole.cpp whose answers span lanes, waves or workgroups. Each runs both ways."""
+
+import bench
+import numpy as np
+
+
+def both_ways(name, lanes, compiled):
+    kernel = bench.Kernel(name, lanes)
+    yield kernel
+    if compiled:
+        kernel.compile()
+        yield kernel
+
+
+def grids(lanes, compiled):
+    for kernel in both_ways("positions", lanes, compiled):
+        visits, hidden, wanted = np.zeros((16, 16, 16), "u4"), np.zeros(9, "u4"), np.zeros((16, 16, 16))
+        kernel([14, 7, 11], [4, 3, 5], visits, hidden)
+        wanted[:11, :7, :14] = 1
+        assert (visits == wanted).all()
+        assert hidden[:3].tolist() == [3, 2, 2], "whole workgroups"
+        assert hidden[3:6].view("u2").tolist() == [4, 3, 5, 2, 1, 1], "sizes and remainders"
+        assert hidden[6:].tolist() == [14, 7, 11]
+    for kernel in both_ways("only_x", lanes, compiled):
+        kernel([8, 4, 2], [8, 4, 2], largest := np.zeros(1, "u4"))
+        assert largest == 7
+
+
+def barriers(lanes, compiled):
+    numbers = np.random.default_rng(1).integers(0, 2**20, (40, 256), "u4")
+    for kernel in both_ways("sum", lanes, compiled):
+        kernel([numbers.size], [256], numbers, sums := np.zeros(40, "u4"))
+        assert (sums == numbers.sum(1)).all()
+    assert any(text.startswith("s_barrier") for text in bench.reached)
+
+
+def surprises(lanes, compiled):
+    """A block is compiled for full waves that read close together, and then meets others."""
+    kernel, places = bench.Kernel("chase", lanes), np.arange(256, dtype="u4")
+    close = np.where(places % 32, (places * 5 + 1) % 32, 0).astype("u4") + places // lanes * lanes
+    scattered = np.random.default_rng(2).permutation(places)
+    for following, threads in [(places, 256), (close, 256), (scattered, 256), (close, 201), (scattered, 77)]:
+        for _ in range(2):
+            kernel([256], [256], following * 4, out := np.ones(256, "u4"), threads)
+            assert (out == np.where(places < threads, following[following[following] ^ 1] * 4, 1)).all()
+            if compiled:
+                kernel.compile()
+    assert not compiled or any(block.compiled and block.surprises == 3 for block in kernel.blocks)
+
+
+def _halves(values, kind):
+    return values.astype("f2").view("u2") if kind == "f16" else (values.astype("f4").view("u4") >> 16).astype("u2")
+
+
+def matrices(lanes, compiled):
+    """The layouts are those of https://github.com/ROCm/amd_matrix_instruction_calculator."""
+    rdna4, random, sets = bench.gpu.card.major >= 12, np.random.default_rng(3), lanes // 16
+    row, column = np.indices((16, 16))
+
+    def operand(matrix, kind):  # by row of A or column of B, and then by term
+        if not rdna4:
+            return np.tile(_halves(matrix, kind), (sets, 1))
+        registers = np.zeros((lanes, 16), "u2")
+        registers[row + 16 * (column // 4 % sets), column % 4 + 4 * (column // 4 // sets)] = _halves(matrix, kind)
+        return registers
+
+    def result(matrix, kind, high):
+        registers = np.full((lanes, 8), 0x12345678, "u4")
+        if rdna4:
+            lane, slot = column + 16 * (row // 8) + 32 * (row // 4 % 2) * (lanes == 64), row % (16 // sets)
+        else:
+            lane, slot = column + 16 * (row % sets), row // sets
+        if kind == "f32":
+            registers.view("f4")[lane, slot] = matrix
+        else:
+            registers.view("u2")[lane, slot if rdna4 else 2 * slot + high] = _halves(matrix, kind)
+        return registers
+
+    for name in ["f32_f16", "f32_bf16", "f16_f16", "bf16_bf16", *["f16_f16_high"] * (not rdna4)]:
+        sums, terms, *high = name.split("_")
+        a, b, c = random.integers(-3, 4, (3, 16, 16))  # small, so that every sum is exact even in bf16
+        for kernel in both_ways(name, lanes, compiled):
+            kernel([lanes], [lanes], operand(a, terms), operand(b.T, terms), got := result(c, sums, len(high)))
+            assert (got == result(a @ b + c, sums, len(high))).all(), name
+        assert any(text.startswith(f"v_wmma_{sums}_16x16x16_{terms}") for text in bench.reached)
+    if rdna4 and lanes == 32:
+        tiles = np.arange(256, dtype="u2").reshape(4, 8, 8)
+        for kernel in both_ways("transposed", lanes, compiled):
+            kernel([32], [32], tiles, got := np.zeros_like(tiles))
+            assert (got == tiles.transpose(0, 2, 1)).all()
+
+
+def check(lanes, compiled):
+    """The emulator's functions that were used."""
+    bench.step_by_step()
+    for each in (grids, barriers, surprises, matrices):
+        each(lanes, compiled)
+    programs = bench.gpu.runtime._programs.values()
+    return sorted({step.function for it in programs for _, steps, _ in it._blocks.values() for step in steps})

@@ -1,0 +1,215 @@
+"""Choosing a ROCm, and fetching Debian's packages: here tiny ones, from a server on the loopback interface."""
+
+import hashlib
+import io
+import platform
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from casebook import CasebookError, downloads
+from casebook.downloads import Unavailable
+from casebook.emulator import debian, starting
+from casebook.emulator.builds import find_build
+from casebook.emulator.cards import CARDS, find_card
+from casebook.emulator.debian import Package, Part
+
+
+def deb(files):
+    """A value that is text is a link's target."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w:xz") as archive:
+        for name, contents in files.items():
+            member = tarfile.TarInfo(name)
+            if isinstance(contents, str):
+                member.type, member.linkname, contents = tarfile.SYMTYPE, contents, b""
+            member.size = len(contents)
+            archive.addfile(member, io.BytesIO(contents))
+    members = {"debian-binary": b"2.0\n", "data.tar.xz": data.getvalue()}
+    return b"!<arch>\n" + b"".join(
+        f"{name:16}{0:<12}{0:<6}{0:<6}{644:<8}{len(body):<10}`\n".encode() + body for name, body in members.items()
+    )
+
+
+TINY = deb({"./usr/lib/a.so.1": b"code", "./usr/lib/a.so": "/usr/lib/a.so.1", "./usr/share/doc/a": b"notes"})
+PACKAGE = Package("1", "main/a_1.deb", len(TINY), hashlib.sha256(TINY).hexdigest(), hashlib.sha1(TINY).hexdigest())
+IN_POOL, IN_SNAPSHOT = "/pool/main/a_1.deb", f"/snapshot/{PACKAGE.sha1}/a_1.deb"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            if self.path not in server.files:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(TINY)))
+            self.end_headers()
+            return self.wfile.write(server.files[self.path])
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.asked = {}, []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(debian, "POOL", f"http://127.0.0.1:{server.server_port}/pool/")
+    monkeypatch.setattr(debian, "SNAPSHOT", f"http://127.0.0.1:{server.server_port}/snapshot/")
+    monkeypatch.setattr(downloads, "_unreachable", set())
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path / "cache"))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def part(tmp_path):
+    return Part("tiny", (PACKAGE,), tmp_path / "root")
+
+
+def test_the_pool_is_asked_first_and_only_once(server, part, tmp_path, capsys):
+    server.files = {IN_POOL: TINY, IN_SNAPSHOT: TINY}
+    part.unpack()
+    part.unpack()
+    assert server.asked == [IN_POOL]
+    assert "Downloading a_1.deb (0.0 MB)" in capsys.readouterr().err
+    assert (part.root / "usr/lib/a.so").resolve() == part.root / "usr/lib/a.so.1"
+    assert (part.root / "usr/lib/a.so").read_bytes() == b"code"
+    assert not (part.root / "usr/share").exists()
+    assert not list(tmp_path.rglob("*.deb"))
+
+
+@pytest.mark.parametrize("pool", [{}, {IN_POOL: TINY[:100]}, {IN_POOL: TINY[::-1]}], ids=["gone", "cut", "damaged"])
+def test_the_snapshot_archive_is_the_second_source(server, part, pool):
+    server.files = pool | {IN_SNAPSHOT: TINY}
+    part.unpack()
+    assert server.asked == [IN_POOL, IN_SNAPSHOT]
+    assert (part.root / "usr/lib/a.so.1").read_bytes() == b"code"
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [(TINY[:-1], "broke off"), (TINY.replace(b"2.0", b"2.1"), "does not match its checksum")],
+    ids=["cut", "damaged"],
+)
+def test_a_bad_download_is_never_unpacked(server, part, body, reason):
+    server.files = {IN_POOL: body, IN_SNAPSHOT: body}
+    with pytest.raises(Unavailable, match=reason):
+        part.unpack()
+    assert not part.is_unpacked
+    assert not (part.root / "usr").exists()
+    server.files = {IN_POOL: TINY}
+    part.unpack()
+    assert part.is_unpacked
+
+
+def test_an_interrupted_unpacking_is_done_again(server, part, monkeypatch):
+    server.files, extract = {IN_POOL: TINY}, debian._extract
+
+    def interrupted(archive, root):
+        extract(archive, root)
+        (root / "usr/lib/a.so.1").write_bytes(b"co")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(debian, "_extract", interrupted)
+        part.unpack()
+    assert not part.is_unpacked
+    part.unpack()
+    assert (part.root / "usr/lib/a.so").read_bytes() == b"code"
+    assert server.asked == [IN_POOL]
+
+
+def test_no_network_says_why_and_what_still_works(server):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(CasebookError, match="cannot be reached.*all work without it"):
+        starting.prepare("gfx1201", None, ["rocblas"])
+
+
+def test_another_platform_says_why_and_what_still_works(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    with pytest.raises(CasebookError, match="x86-64.*aarch64.*all work without it"):
+        starting.python_command("gfx1201", None)
+
+
+@pytest.mark.parametrize(
+    ("target", "rocm", "message"),
+    [
+        ("gfx906", None, 'no target "gfx906". Choose from: gfx1100, gfx1151, gfx1200, gfx1201'),
+        ("gfx1201", "9.9", 'no ROCm "9.9". Choose from: 7.2.4, 7.1.1, 5.5.1, or the folder'),
+        ("gfx1201", "x" * 300, "Choose from: 7.2.4"),
+        ("gfx1201", "~no-such-user/rocm", "Choose from: 7.2.4"),
+        *((it, "5.5.1", f"no kernels for {it}. Choose from: 7.2.4, 7.1.1.") for it in CARDS if it != "gfx1100"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_what_we_do_not_have_is_refused_with_the_list(target, rocm, message):
+    with pytest.raises(CasebookError, match=message):
+        starting.python_command(target, rocm)
+
+
+def test_the_oldest_build_has_rocblas_for_gfx1100():
+    build = find_build("5.5.1", find_card("GFX1100"))
+    assert (build.origin, list(build.versions())) == ("Debian", ["rocBLAS"])
+
+
+@pytest.mark.parametrize(
+    ("folder", "stating", "release"),
+    [("lib", ".info/version", "7.0.2"), ("_rocm_sdk_core/lib", "rocm_sdk_core-7.9.0a1.dist-info/RECORD", "7.9.0a1")],
+)
+def test_a_path_takes_an_installed_rocm(tmp_path, folder, stating, release):
+    for name in (f"{folder}/libamdhip64.so.7", f"{folder}/librocblas.so.5.1", stating):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("7.0.2-56\n")
+    build = find_build(str(tmp_path), CARDS["gfx1201"])
+    assert (build.origin, build.release, build.versions()) == ("installed", release, {"rocBLAS": "librocblas.so.5.1"})
+    assert build.parts_for("rocblas") == []
+
+
+@pytest.mark.parametrize("files", [[], ["libamdhip64.so"], ["librocblas.so"]])
+def test_a_folder_with_no_rocm_is_refused(tmp_path, files):
+    for name in files:
+        (tmp_path / name).touch()
+    with pytest.raises(CasebookError, match="holds no ROCm"):
+        find_build(str(tmp_path), CARDS["gfx1201"])
+
+
+def test_a_cache_path_may_have_a_space(need_rocm, on_bench, tmp_path, monkeypatch):
+    need_rocm()
+    (tmp_path / "my cache").symlink_to(debian.emulator_cache().parent)
+    monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path / "my cache"))
+    code = """
+        assert "my cache" in sys.executable
+        source = 'extern "C" [[clang::amdgpu_kernel]] void seven(int *out) { *out = 7; }'
+        bench.code_object(source), bench.cached(source, gpu.card.target, 32).unlink()  # so that it is compiled here
+        Kernel("seven", source=source)([1], [1], out := np.zeros(1, "u4"))
+        say(int(out[0]))
+    """
+    assert on_bench(code).said == [7]
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"), [("a:b", "has a colon.*CASEBOOK_CACHE"), ("file/below", "Not a directory.*CASEBOOK_CACHE")]
+)
+def test_a_cache_that_cannot_be_used_gets_a_clear_error(server, tmp_path, monkeypatch, folder, message):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path / folder))
+    with pytest.raises(CasebookError, match=message):
+        starting.prepare("gfx1201", None, ())
+    assert server.asked == []
+
+
+def test_a_filled_cache_that_cannot_be_written_gets_a_clear_error(need_rocm, tmp_path, monkeypatch):
+    need_rocm()
+    (tmp_path / "emulator").mkdir()
+    for folder in debian.emulator_cache().glob("*-*"):
+        (tmp_path / "emulator" / folder.name).symlink_to(folder)
+    (tmp_path / "emulator/pythons").touch()  # permissions would not stop root
+    monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path))
+    with pytest.raises(CasebookError, match="cannot write to.*CASEBOOK_CACHE"):
+        starting.emulated_python("gfx1201", None)
