@@ -1,4 +1,5 @@
 import json
+import re
 import textwrap
 
 import pytest
@@ -38,7 +39,8 @@ def hunt(casebook, tmp_path):
         (tmp_path / "script.py").write_text(textwrap.dedent(source).lstrip("\n"))
         stack = ["--python", python] if python else []
         done = casebook("hunt", "script.py", "--json", "--device", "cpu", *stack, *options, cwd=tmp_path)
-        assert "Traceback" not in done.stderr or "script.py" in done.stderr
+        # The script's own traceback is passed on. One with a frame of ours is a crash of ours.
+        assert not re.search(r'File "(.*[/\\])?casebook[./\\]', done.stderr.partition("Fatal Python error")[0])
         done.found = json.loads(done.stdout)
         return done
 
