@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
+from casebook.worker.text import decode_text
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
 
@@ -177,12 +178,10 @@ def find_case(name_or_path: str) -> Case:
 
 def read_text(path: Path) -> str:
     """A text file, however an editor or PowerShell saved it."""
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_text(path.read_bytes())
     except UnicodeDecodeError:
         raise CasebookError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n")
 
 
 def first_complaint(error: ValidationError) -> str:

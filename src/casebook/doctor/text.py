@@ -1,6 +1,5 @@
 """Pasted bytes as plain text, whatever terminal, editor or web page they passed through."""
 
-import codecs
 import re
 import string
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from casebook.problems import CasebookError
+from casebook.worker.text import decode_text, encoding_of
 
 LIMIT_BYTES = 200_000_000
 
@@ -50,10 +50,9 @@ def decode(data: bytes, name: str) -> str:
     for magic, complaint in _NOT_TEXT.items():
         if data.startswith(magic):
             raise CasebookError(f"{name} {complaint}")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and data[2:4] != b"\0\0"
     # Text that `cmd` appended to PowerShell's file is not UTF-16, and shows as a plain word.
-    if is_utf16 and not re.search(rb"[a-z]{4} [a-z]{2}", data[-100_000:]):
-        return data.decode("utf-16", errors="ignore")
+    if encoding_of(data) == "utf-16" and not re.search(rb"[a-z]{4} [a-z]{2}", data[-100_000:]):
+        return decode_text(data, errors="ignore")
     # Every message is ASCII, so dropping zero bytes reads any other wide or mixed encoding.
     return data.replace(b"\0", b"").decode("utf-8", errors="ignore")
 

@@ -1,14 +1,14 @@
 """A user's script as files to send, for a stack that does not share this machine's file system."""
 
 import ast
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from casebook.problems import CasebookError
+from casebook.worker.text import decode_python, decode_text
 
-_LEADS_TO = {"miopen": rb"[Cc]onv\w*[123]d|LSTM|GRU|RNN", "rocsolver": rb"linalg\.|cholesky|inverse"}
+_LEADS_TO = {"miopen": r"[Cc]onv\w*[123]d|LSTM|GRU|RNN", "rocsolver": r"linalg\.|cholesky|inverse"}
 
 
 def read_script(script: Path) -> bytes:
@@ -38,14 +38,13 @@ def files_to_send(script: Path) -> dict[str, bytes]:
 
 def libraries_for(script: Path) -> list[str]:
     """What the emulator should fetch before the script's time starts. It fetches any other on first use."""
-    source = b"".join(files_to_send(script).values())
+    source = "".join(decode_text(file, errors="ignore") for file in files_to_send(script).values())
     return ["hipblaslt", "rocblas", *(library for library, words in _LEADS_TO.items() if re.search(words, source))]
 
 
 def _imported(source: bytes) -> Iterator[str]:
     try:
-        wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        tree = ast.parse(source.decode("utf-16") if wide else source)
+        tree = ast.parse(decode_python(source))
     except (SyntaxError, ValueError):
         return  # running it will say so
     for node in ast.walk(tree):

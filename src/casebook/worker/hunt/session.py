@@ -25,6 +25,7 @@ import types
 from typing import Any
 
 from casebook.worker.probe import report
+from casebook.worker.text import decode_python
 
 _BEAT_SECONDS = 0.25
 _SLOTS = struct.Struct("2q")  # the kind of call that is running, and the one that is being checked
@@ -141,10 +142,8 @@ def _run_as_main(script: str, arguments: list[str]) -> dict[str, Any]:
     ending: dict[str, Any] = {"exit_status": 0}
     try:
         with open(script, "rb") as file:
-            source: Any = file.read()
-        if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            source = source.decode("utf-16")
-            linecache.cache[script] = (len(source), None, source.splitlines(True), script)
+            source = decode_python(file.read())
+        linecache.cache[script] = (len(source), None, source.splitlines(True), script)
         exec(compile(source, script, "exec", dont_inherit=True), vars(main))
     except SystemExit as end:
         if not isinstance(end.code, (int, type(None))):
