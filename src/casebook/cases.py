@@ -160,9 +160,16 @@ def load_case(notebook: Path) -> Case:
 def all_cases() -> list[Case]:
     """The book's cases, and those of a `notebooks` folder here, which win on a shared name."""
     notebooks = {path.stem: path for path in (ROOT / "notebooks").glob("*.py")}
-    # Another project's `notebooks` folder holds no cases: only the facts file marks one.
-    notebooks |= {path.stem: path for path in Path("notebooks").glob("*.py") if path.with_suffix(".toml").exists()}
+    notebooks |= {path.stem: path for path in Path("notebooks").glob("*.py") if _is_case(path)}
     return [load_case(notebooks[name]) for name in sorted(notebooks)]
+
+
+def _is_case(notebook: Path) -> bool:
+    """Another project may keep a script and its settings in a `notebooks` folder too, but it opens no case."""
+    try:
+        return notebook.with_suffix(".toml").is_file() and "open_case" in decode_text(notebook.read_bytes(), "ignore")
+    except OSError:
+        return False
 
 
 def find_case(name_or_path: str) -> Case:
