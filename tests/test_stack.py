@@ -180,3 +180,27 @@ def test_a_stack_that_cannot_see_its_amd_gpu_does_not_fall_back_to_the_cpu(pytho
     with pytest.raises(CasebookError, match="casebook doctor"):
         inspect_stack(python)
     assert inspect_stack(python, "cpu").devices == ["cpu"]
+
+
+def as_array():
+    import torch
+
+    return torch.ones(2).numpy()
+
+
+@pytest.mark.parametrize("fork", [True, False])
+def test_a_stack_without_numpy_says_so_and_goes_on(python_with, fork):
+    python = python_with("""
+        import sys
+
+        class NoNumpy:
+            def find_spec(name, *_):
+                if name == "numpy":
+                    raise ModuleNotFoundError("No module named 'numpy'", name=name)
+
+        sys.meta_path.insert(0, NoNumpy)
+    """)
+    with Stack(python, preload=(), fork=fork) as stack:
+        outcomes = [stack.probe(echo, value=np.ones(2)), *([stack.probe(as_array)] if fork else [])]
+        assert all(o.status == "skipped" and "pip install numpy" in o.reason for o in outcomes), outcomes
+        assert stack.probe(echo, value=1).ok

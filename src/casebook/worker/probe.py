@@ -17,6 +17,8 @@ from casebook.worker.emulators import is_unsupported, take_activity
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|can't allocate memory|ResourceExhausted|ALLOC_FAILED|bad_alloc", re.I
 )
+# Python's words, and torch's. torch does not bring NumPy with it.
+_NO_NUMPY = re.compile(r"No module named 'numpy'|Numpy is not available")
 _replies: int | None = None
 
 
@@ -45,9 +47,10 @@ def serve(requests: int, replies: int) -> None:
     _replies = replies
     faulthandler.enable()
     planted = False
-    for request in wire.receive(os.fdopen(requests, "rb")):
+    for body in wire.bodies(os.fdopen(requests, "rb")):
         activity = None
         try:
+            request = wire.loads(body)  # an array needs NumPy, which the stack may lack
             if not planted:
                 for fault in request["faults"]:
                     _call(fault)
@@ -91,6 +94,8 @@ def _failure(error: BaseException) -> dict[str, Any]:
     sys.stderr.flush()
     if is_unsupported(error):
         return {"status": "unsupported", "detail": f"the emulator cannot run it: {error}"[:2000]}
+    if _NO_NUMPY.match(str(error)):
+        return {"status": "skipped", "detail": "the stack has no numpy that works. Run `pip install numpy` there"}
     if isinstance(error, ModuleNotFoundError):
         return {"status": "skipped", "detail": f"the stack has no {error.name}"}
     if isinstance(error, ImportError) and str(error).startswith("cannot import name"):

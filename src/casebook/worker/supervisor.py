@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import warnings
 from typing import IO, Any
 
@@ -54,8 +55,12 @@ class _Worker:
                 os.dup2(self._output.fileno(), 1)
                 os.dup2(self._output.fileno(), 2)
                 probe.serve(requests, replies)
-            finally:
                 os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+                sys.stderr.flush()
+            finally:
+                os._exit(1)
         os.close(requests)
         os.close(replies)
         # A probe's own children inherit the pipe, so its closing cannot be what tells of a death.

@@ -32,6 +32,11 @@ def send(descriptor: int, message: Any) -> None:
 
 def receive(stream: IO[bytes], decode: bool = True, chatter: Callable[[bytes], None] | None = None) -> Iterator[Any]:
     """Messages until the stream ends. The supervisor passes `decode=False`, and so needs no NumPy."""
+    return map(loads if decode else json.loads, bodies(stream, chatter))
+
+
+def bodies(stream: IO[bytes], chatter: Callable[[bytes], None] | None = None) -> Iterator[bytes]:
+    """Each message as it was sent, for a reader that must outlive one which it cannot decode."""
     pieces = []
     for line in stream:
         if not line.startswith(_MARK):
@@ -42,7 +47,7 @@ def receive(stream: IO[bytes], decode: bool = True, chatter: Callable[[bytes], N
             return
         pieces.append(line[len(_MARK) + 1 :].rstrip(b"\r\n"))
         if line.startswith(_MARK + b"."):
-            yield (loads if decode else json.loads)(b"".join(pieces))
+            yield b"".join(pieces)
             pieces = []
 
 
