@@ -79,9 +79,11 @@ import os, types
 __version__ = "2.0+rocm" + os.environ["ROCM"] if "ROCM" in os.environ else "2.0"
 version = types.SimpleNamespace(hip="1")
 _archs = os.environ.get("GPUS", "").split()
+_counted = []  # none before init(), as in https://github.com/pytorch/pytorch/issues/186516
 cuda = types.SimpleNamespace(
     is_available=lambda: bool(_archs),
-    device_count=lambda: len(_archs),
+    init=lambda: _counted.extend(_archs[len(_counted) :]),
+    device_count=lambda: len(_counted),
     get_device_properties=lambda index: types.SimpleNamespace(name="Pretend", gcnArchName=_archs[index] + ":xnack-"),
 )
 """

@@ -18,7 +18,8 @@ __version__, float32 = {version!r}, None
 version = Plain(hip="7.2.53211" if "rocm" in __version__ else None, cuda="13.0" if "+cu" in __version__ else None)
 _C = Plain(_cuda_getArchFlags=lambda: {targets!r})
 _gpus = [Plain(name="Radeon " + arch, gcnArchName=arch + ":xnack-") for arch in {sees!r}]
-cuda = Plain(is_available=lambda: bool(_gpus), device_count=lambda: len(_gpus), get_device_properties=_gpus.__getitem__)
+cuda = Plain(is_available=lambda: bool(_gpus), device_count=lambda: 0, get_device_properties=_gpus.__getitem__)
+cuda.init = lambda: setattr(cuda, "device_count", _gpus.__len__)  # https://github.com/pytorch/pytorch/issues/186516
 def arange(start, end, dtype, device):
     if {sees!r}[0] not in {targets!r}:
         raise RuntimeError("HIP error: invalid device function")
@@ -167,6 +168,7 @@ def test_an_integrated_gpu_second_is_no_problem(machine):
         ("ROCR_VISIBLE_DEVICES", "", "gpu-hidden"),
         ("HIP_VISIBLE_DEVICES", "1", "gpu-hidden"),
         ("HIP_VISIBLE_DEVICES", "0", "no-hip-gpus"),
+        ("GPU_DEVICE_ORDINAL", "1", "no-hip-gpus"),
         ("HSA_OVERRIDE_GFX_VERSION", "gfx1100", "override-invalid"),
         ("HSA_OVERRIDE_GFX_VERSION", "10.3.0", "override-other-generation"),
     ],

@@ -21,6 +21,7 @@ def pretend(name, **members):
 
 card = SimpleNamespace(name="Pretend GPU", gcnArchName={arch!r}, major=9, minor=0)
 cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: {gpus}, get_device_properties=lambda _: card)
+cuda.init = lambda: None
 torch = pretend("torch", __version__="0", cuda=cuda, version=SimpleNamespace(hip={hip!r}))
 sys.modules["tensorflow"] = None
 """

@@ -170,7 +170,7 @@ class _Examination:
 
     def _filters(self) -> list[str]:
         """The variables that select GPUs, in the order in which the runtime applies them."""
-        hip = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+        hip = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # GPU_DEVICE_ORDINAL is OpenCL's alone
         names = ["ROCR_VISIBLE_DEVICES", *[name for name in hip if name in self.variables][:1]]
         return [name for name in names if name in self.variables]
 

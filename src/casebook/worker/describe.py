@@ -77,12 +77,21 @@ def _emulated_gpu() -> dict[str, Any]:
     }
 
 
+def torch_gpu_properties() -> list[Any]:
+    import torch
+
+    if not torch.cuda.is_available():
+        return []
+    # Until then the count is amdsmi's, which can differ from HIP's: https://github.com/pytorch/pytorch/issues/186516
+    torch.cuda.init()
+    return [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+
+
 def _torch_gpus() -> list[dict[str, Any]]:
     import torch
 
     gpus = []
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu = torch.cuda.get_device_properties(index)
+    for gpu in torch_gpu_properties():
         if getattr(torch.version, "hip", None):
             # Older builds have no gcnArchName. The driver's answer is safe only where all GPUs are alike.
             known = set(driver_archs())

@@ -11,11 +11,17 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from casebook.worker.describe import compute_node, installed_packages, is_amd_adapter, read_or_empty
+from casebook.worker.describe import (
+    compute_node,
+    installed_packages,
+    is_amd_adapter,
+    read_or_empty,
+    torch_gpu_properties,
+)
 from casebook.worker.probe import report
 
 _PACKAGES = re.compile(r"torch(vision)?|(tensorflow|tf-nightly)(-[cg]pu|-rocm)?|onnxruntime(-\w+)?|rocm(-sdk-[\w-]+)?")
-_VARIABLES = re.compile(r"HSA_OVERRIDE_GFX_VERSION(_\d+)?|(ROCR|HIP|CUDA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+_VARIABLES = re.compile(r"HSA_OVERRIDE_GFX_VERSION(_\d+)?|(ROCR|HIP|CUDA)_VISIBLE_DEVICES")
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 
 
@@ -54,8 +60,7 @@ def examine_torch() -> None:
     report({"targets": re.split(r"[\s;]+", targets.strip()) if targets else []})
     if build != "rocm":
         return
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    found = [torch.cuda.get_device_properties(index) for index in range(count)]
+    found = torch_gpu_properties()
     report({"gpus": [{"name": gpu.name, "arch": getattr(gpu, "gcnArchName", None) or None} for gpu in found]})
     if found:
         report({"sum": float(torch.arange(1, 101, dtype=torch.float32, device="cuda:0").sum())})
