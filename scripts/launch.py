@@ -62,16 +62,17 @@ def has_rocm_torch(python: str) -> bool:
 
 
 def hardware() -> tuple[str, list[str]]:
-    """The best GPU's vendor, and AMD's targets as the driver names them."""
+    """The best GPU's vendor, and the AMD targets to install for: the cards', or else the integrated GPU's."""
     sys.path.insert(0, str(ROOT / "src"))
-    from casebook.worker.describe import driver_archs, has_amd_gpu
+    from casebook.worker.describe import INTEGRATED, driver_archs, has_amd_gpu
 
     nvidia = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
     if nvidia:
         if has_amd_gpu():  # most often the processor's own
             say("This machine has an AMD GPU too. To test that one, pass --python with a ROCm torch's Python.")
         return "nvidia", []
-    return ("amd", sorted(set(filter(None, driver_archs())))) if has_amd_gpu() else ("cpu", [])
+    archs = set(filter(None, driver_archs()))
+    return ("amd", sorted(archs - INTEGRATED or archs)) if has_amd_gpu() else ("cpu", [])
 
 
 def install_torch(vendor: str, archs: list[str]) -> None:

@@ -84,7 +84,9 @@ cuda = types.SimpleNamespace(
     is_available=lambda: bool(_archs),
     init=lambda: _counted.extend(_archs[len(_counted) :]),
     device_count=lambda: len(_counted),
-    get_device_properties=lambda index: types.SimpleNamespace(name="Pretend", gcnArchName=_archs[index] + ":xnack-"),
+    get_device_properties=lambda index: types.SimpleNamespace(
+        name="Pretend", gcnArchName=_archs[index] + ":xnack-", is_integrated=int(str(index) == os.environ.get("APU"))
+    ),
 )
 """
 

@@ -9,11 +9,16 @@ from casebook.project import ROOT
 
 
 @pytest.fixture
-def launch(monkeypatch, tmp_path):
-    """Gives the exit status, and each command: "plain", "emulated" or "build"."""
+def module():
     spec = importlib.util.spec_from_file_location("launch", ROOT / "scripts/launch.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def launch(module, monkeypatch, tmp_path):
+    """Gives the exit status, and each command: "plain", "emulated" or "build"."""
 
     def run(*arguments, vendor="cpu", **statuses):
         given = []
@@ -50,3 +55,11 @@ def test_a_chosen_stack_is_the_only_one(launch, arguments):
 def test_a_gpu_is_tested_itself_unless_the_emulator_is_asked_for(launch, vendor):
     assert launch(vendor=vendor) == (0, ["plain", "build"])
     assert launch("--emulate", "gfx1100", vendor=vendor, emulated=1) == (1, ["emulated", "build"])
+
+
+@pytest.mark.parametrize(("present", "installed"), [("gfx1036 gfx1201", "gfx1201"), ("gfx1151", "gfx1151")])
+def test_it_installs_for_an_integrated_gpu_only_if_there_is_no_card(module, monkeypatch, present, installed):
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    monkeypatch.setattr("casebook.worker.describe.has_amd_gpu", lambda: True)
+    monkeypatch.setattr("casebook.worker.describe.driver_archs", present.split)
+    assert module.hardware() == ("amd", [installed])

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from casebook.worker.describe import INTEGRATED
+
 
 @dataclass(frozen=True)
 class Target:
@@ -28,7 +30,7 @@ class ProductTable:
 @cache
 def product_table() -> ProductTable:
     data = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
-    data["targets"] = {arch: Target(**facts) for arch, facts in data["targets"].items()}
+    data["targets"] = {arch: Target(**facts, integrated=arch in INTEGRATED) for arch, facts in data["targets"].items()}
     return ProductTable(**data)
 
 

@@ -15,6 +15,8 @@ from typing import Any
 from casebook.worker.emulators import own_emulator, under_rocjitsu
 
 _PACKAGES = re.compile(r"torch|numpy|keras|tensorflow(-cpu|-rocm|-gpu)?|onnxruntime(-\w+)?|rocm|rocm-sdk-core")
+# The targets that exist only inside a processor. doctor/gpus.toml has their products and its sources.
+INTEGRATED = {"gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"}
 
 
 def describe(wanted: str) -> dict[str, Any]:
@@ -31,7 +33,8 @@ def describe(wanted: str) -> dict[str, Any]:
     if unseen and "torch" not in packages and "tensorflow-rocm" in packages:
         # A TensorFlow that ignores its GPU is one of the cases, so the driver's word stands in for its own.
         gpus = [{"vendor": "amd", "device": "AMD GPU", "arch": arch} for arch in driver_archs()]
-    index = int(wanted.partition(":")[2] or 0)
+    cards = [number for number, gpu in enumerate(gpus) if not _is_integrated(gpu)]
+    index = int(wanted.partition(":")[2] or next(iter(cards), 0))
     found = {"gpus": len(gpus), "unseen_amd_gpu": unseen and not gpus}
     if wanted == "cpu" or (wanted == "auto" and not gpus):
         chosen, device = {"vendor": "cpu", "device": _cpu_name(), "arch": platform.machine()}, "cpu"
@@ -41,7 +44,7 @@ def describe(wanted: str) -> dict[str, Any]:
         return found
     stack = {
         "rocm": _rocm_version(packages) if chosen["vendor"] == "amd" else None,
-        **chosen,
+        **{key: value for key, value in chosen.items() if key != "integrated"},
         "packages": packages,
         "python": platform.python_version(),
         "system": platform.system(),
@@ -52,6 +55,11 @@ def describe(wanted: str) -> dict[str, Any]:
     # An integrated GPU beside the card is another stack, so it takes no share of the cases.
     alike = [f"cuda:{number}" for number, gpu in enumerate(gpus) if gpu == chosen]
     return {**found, "stack": stack, "devices": [device] if ":" in wanted else alike or [device]}
+
+
+def _is_integrated(gpu: dict[str, Any]) -> bool:
+    # HIP's own flag holds under an override, which falsifies the target. Older builds lack it.
+    return bool(gpu.get("integrated")) or gpu["arch"] in INTEGRATED
 
 
 def installed_packages(wanted: re.Pattern[str]) -> dict[str, str]:
@@ -91,12 +99,13 @@ def _torch_gpus() -> list[dict[str, Any]]:
     import torch
 
     gpus = []
-    for gpu in torch_gpu_properties():
+    found = torch_gpu_properties()
+    for gpu, driver_arch in zip(found, _archs_in_order(len(found))):
         if getattr(torch.version, "hip", None):
-            # Older builds have no gcnArchName. The driver's answer is safe only where all GPUs are alike.
-            known = set(driver_archs())
-            arch = getattr(gpu, "gcnArchName", "").split(":")[0] or (known.pop() if len(known) == 1 else None)
-            gpus.append({"vendor": "amd", "device": gpu.name, "arch": arch})
+            # Older builds have no gcnArchName.
+            arch = getattr(gpu, "gcnArchName", "").split(":")[0] or driver_arch
+            integrated = getattr(gpu, "is_integrated", False)
+            gpus.append({"vendor": "amd", "device": gpu.name, "arch": arch, "integrated": integrated})
         else:
             gpus.append({"vendor": "nvidia", "device": gpu.name, "arch": f"sm_{gpu.major}{gpu.minor}"})
     return gpus
@@ -106,16 +115,24 @@ def _tensorflow_gpus(rocm_build: bool) -> list[dict[str, Any]]:
     import tensorflow as tf
 
     gpus = []
-    known = set(driver_archs())
-    for gpu in tf.config.list_physical_devices("GPU"):
+    found = tf.config.list_physical_devices("GPU")
+    for gpu, driver_arch in zip(found, _archs_in_order(len(found))):
         details: Any = getattr(tf.config.experimental, "get_device_details", lambda _: {})(gpu)
         if rocm_build or tf.test.is_built_with_rocm():
-            vendor, arch = "amd", next(iter(known)) if len(known) == 1 else None
+            vendor, arch = "amd", driver_arch
         else:
             capability = details.get("compute_capability")
             vendor, arch = "nvidia", "sm_{}{}".format(*capability) if capability else None
         gpus.append({"vendor": vendor, "device": details.get("device_name", "GPU"), "arch": arch})
     return gpus
+
+
+def _archs_in_order(count: int) -> list[str | None]:
+    """For a framework that names no targets. The driver's order is HIP's, unless some GPUs are hidden or reordered."""
+    archs = driver_archs()
+    if len(archs) == count and not any(os.environ.get(f"{who}_VISIBLE_DEVICES") for who in ("ROCR", "HIP", "CUDA")):
+        return archs
+    return [archs[0] if len(set(archs)) == 1 else None] * count
 
 
 def read_or_empty(path: str | Path) -> str:
@@ -134,7 +151,7 @@ def compute_node(node: Path) -> dict[str, Any] | None:
 
 def driver_archs() -> list[str | None]:
     """One entry for each GPU that the amdgpu driver offers for compute. Old drivers do not name the target."""
-    nodes = sorted(glob.glob("/sys/class/kfd/kfd/topology/nodes/*"))
+    nodes = sorted(glob.glob("/sys/class/kfd/kfd/topology/nodes/*"), key=lambda node: (len(node), node))
     return [gpu["arch"] for node in nodes if (gpu := compute_node(Path(node)))]
 
 
