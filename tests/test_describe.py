@@ -3,6 +3,7 @@
 import pytest
 
 from casebook.stack import inspect_stack
+from casebook.worker.describe import wsl_has_amd_gpu
 
 
 @pytest.mark.parametrize(
@@ -18,3 +19,22 @@ from casebook.stack import inspect_stack
 def test_a_card_is_preferred_to_an_integrated_gpu(quick_python, variables, device, chosen):
     found = inspect_stack(quick_python(**variables), device)
     assert (found.facts["arch"], found.devices) == chosen
+
+
+@pytest.mark.parametrize(
+    ("file", "is_amd"),
+    [
+        ("usr/lib/wsl/drivers/u0198633.inf_amd64_f6ca42135bb94c90/B025777/amdxc64.so", True),
+        ("site/_rocm_sdk_core/__init__.py", True),
+        ("opt/rocm/.info/version", True),
+        ("usr/lib/wsl/drivers/nvlti.inf_amd64_70bff6400ff3c791/nvidia-smi", False),
+    ],
+)
+def test_an_amd_gpu_under_wsl(tmp_path, monkeypatch, file, is_amd):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).touch()
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert not wsl_has_amd_gpu(tmp_path)
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/dxg").touch()
+    assert wsl_has_amd_gpu(tmp_path) == is_amd

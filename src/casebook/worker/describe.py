@@ -165,8 +165,16 @@ def has_amd_gpu() -> bool:
         return bool(glob.glob(os.path.join(os.environ.get("SYSTEMROOT", ""), "System32", "amdhip64*.dll")))
     if any(is_amd_adapter(Path(device)) for device in glob.glob("/sys/bus/pci/devices/*")):
         return True
-    in_wsl_with_rocm = os.path.exists("/dev/dxg") and os.path.exists("/opt/rocm")  # WSL shows no PCI device
-    return os.path.exists("/dev/kfd") or in_wsl_with_rocm
+    return os.path.exists("/dev/kfd") or wsl_has_amd_gpu(Path("/"))
+
+
+def wsl_has_amd_gpu(top: Path) -> bool:
+    """WSL shows every maker's GPU as one device file. So look for ROCm, or for AMD's driver among those of Windows."""
+    if not (top / "dev/dxg").exists():
+        return False
+    drivers = top / "usr/lib/wsl/drivers"
+    has_driver = any(any(drivers.glob(f"{folder}/amdxc64.so")) for folder in ("*", "*/B*"))
+    return has_driver or (top / "opt/rocm").exists() or bool(importlib.util.find_spec("_rocm_sdk_core"))
 
 
 def _rocm_version(packages: dict[str, str]) -> str | None:
