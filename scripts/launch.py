@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import hashlib
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -163,7 +162,8 @@ def run(arguments: list[str]) -> int:
     own_stack = not (given.python or given.stacks)
     if own_stack and given.device != "cpu" and not given.emulate and has_rocm_torch(sys.executable):
         say(f"Testing the ROCm torch that {sys.executable} has. Nothing is installed there.")
-        arguments, own_stack = [*arguments, "--python", shlex.quote(sys.executable)], False
+        # Unquoted: --python takes a file's path whole, and Windows would keep a POSIX shell's quotes.
+        arguments, own_stack = [*arguments, "--python", sys.executable], False
     prepare(["book"], vendor if own_stack else None, archs)
     if own_stack and vendor == "amd" and not has_rocm_torch(VENV_PYTHON):
         fail(f"This machine has an AMD GPU, but the torch in {VENV} is no ROCm build. Delete that folder, and rerun.")

@@ -1,10 +1,12 @@
 """Which commands scripts/run gives, and what it makes of their statuses."""
 
 import importlib.util
+import os
 from types import SimpleNamespace
 
 import pytest
 
+from casebook.link import split_command
 from casebook.project import ROOT
 
 
@@ -20,10 +22,12 @@ def module():
 def launch(module, monkeypatch, tmp_path):
     """Gives the exit status, and each command: "plain", "emulated" or "build"."""
 
-    def run(*arguments, vendor="cpu", **statuses):
+    def run(*arguments, vendor="cpu", commands=None, **statuses):
         given = []
 
         def call(command, **_):
+            if commands is not None:
+                commands.append(command)
             given.append("build" if "build" in command else "emulated" if "--emulate" in command else "plain")
             assert given[-1] == "build" or set(arguments) <= set(command)
             return SimpleNamespace(returncode=statuses.get(given[-1], 0))
@@ -63,3 +67,12 @@ def test_it_installs_for_an_integrated_gpu_only_if_there_is_no_card(module, monk
     monkeypatch.setattr("casebook.worker.describe.has_amd_gpu", lambda: True)
     monkeypatch.setattr("casebook.worker.describe.driver_archs", present.split)
     assert module.hardware() == ("amd", [installed])
+
+
+def test_the_path_of_the_users_python_survives_windows(launch, monkeypatch, tmp_path):
+    (python := tmp_path / "Program Files\\python.exe").touch()
+    commands = []
+    monkeypatch.setattr("sys.executable", str(python))
+    monkeypatch.setattr("casebook.link.os", SimpleNamespace(name="nt", path=os.path))
+    launch(vendor="amd", commands=commands)
+    assert split_command(commands[0][commands[0].index("--python") + 1]) == [str(python)]
