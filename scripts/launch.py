@@ -130,14 +130,6 @@ def prepare(extras: list[str], vendor: str | None, archs: list[str]) -> None:
     stamp.touch()
 
 
-def rocm_library_path() -> dict[str, str]:
-    """AMD's TensorFlow finds the ROCm wheels' libraries only through this variable."""
-    folders = ["_rocm_sdk_core/lib", "_rocm_sdk_core/lib/rocm_sysdeps/lib", "_rocm_sdk_libraries/lib"]
-    found = [str(path) for folder in folders for path in VENV.glob(f"lib/python*/site-packages/{folder}")]
-    inherited = os.environ.get("LD_LIBRARY_PATH")
-    return {"LD_LIBRARY_PATH": os.pathsep.join([*found, *filter(None, [inherited])])} if found else {}
-
-
 def run_emulated(command: list[str], output: TextIO | None) -> None:
     """This stack is meant to fail, and the book can be built without it, so its status is not passed on."""
     say(f"There is no GPU here, so AMD's own kernels now run on an emulated {EMULATED_TARGET}")
@@ -172,9 +164,8 @@ def run(arguments: list[str]) -> int:
     results = Path(given.results or ROOT / "runs").resolve()
     before = set(results.glob("*/cases/*.json"))
     say("Running the cases")
-    environment = {**os.environ, **(rocm_library_path() if own_stack else {})}
     command = [*casebook, "run", *arguments, "--results", str(results)]
-    status = subprocess.run(command, env=environment).returncode
+    status = subprocess.run(command).returncode
     if "--help" in arguments or (status not in (0, 1) and before == set(results.glob("*/cases/*.json"))):
         return status
     output = sys.stderr if "--json" in arguments else None  # standard output holds one document

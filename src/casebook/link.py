@@ -53,11 +53,18 @@ def split_command(command: str) -> list[str]:
 
 
 class Link:
-    """Starts on first use, and again after it was lost."""
+    """Starts on first use, and again after it was lost. `as_found` adds no search path that the stack lacks."""
 
-    def __init__(self, python: str | None, preload: list[str], environment: dict[str, str], fork: bool = True) -> None:
+    def __init__(
+        self,
+        python: str | None,
+        preload: list[str],
+        environment: dict[str, str],
+        fork: bool = True,
+        as_found: bool = False,
+    ) -> None:
         self.python = sys.executable if python is None else python
-        self.options = {"preload": preload, "environment": environment, "fork": fork}
+        self.options = {"preload": preload, "environment": environment, "fork": fork, "as_found": as_found}
         self._process: subprocess.Popen[bytes] | None = None
 
     def request(self, message: dict[str, Any], on_report: Callable[[Any], None] | None = None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from casebook.doctor.facts import Build, Facts, Gpu
 from casebook.doctor.paste import rocm_of_hip, rocm_of_wheel
 from casebook.doctor.report import Remark, Report
 from casebook.doctor.text import Text
+from casebook.link import Link
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
 from casebook.targets import runs_on
@@ -46,7 +47,8 @@ class Framework:
 
 
 def diagnose_machine(python: str | None, cases: list[Case], timeout: float = 120, root: str = "/") -> Report:
-    with Stack(python, preload=(), timeout=timeout) as stack:
+    # As found, so that what stops the user's own programs stops these probes too.
+    with Stack(python, timeout=timeout, link=Link(python, [], {}, as_found=True)) as stack:
         machine = stack.probe(examine_machine, fresh=True, root=root)
         if not machine.ok:
             raise CasebookError(f'The stack "{python or "python"}" could not be examined: {machine.reason}.')

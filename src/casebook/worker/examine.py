@@ -68,7 +68,6 @@ def examine_torch() -> None:
 
 def examine_tensorflow() -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"  # it tells why it ignores a GPU at the lowest level only
-    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     import tensorflow as tf
 
     build = "rocm" if tf.test.is_built_with_rocm() else "cuda" if tf.test.is_built_with_cuda() else "cpu"

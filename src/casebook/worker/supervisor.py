@@ -16,9 +16,10 @@ import threading
 import time
 import traceback
 import warnings
+from importlib.util import find_spec
 from typing import IO, Any
 
-from casebook.worker import bootstrap, emulators, privacy, probe, wire
+from casebook.worker import bootstrap, emulators, privacy, probe, tensorflow_paths, wire
 
 _PR_SET_PDEATHSIG = 1
 _STDERR_KEPT = 6000
@@ -145,11 +146,16 @@ class _Supervisor:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large CPU tensors
         # OpenMP's default spinning makes the CPU oracle ten times slower beside one other busy process.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or TensorFlow takes all memory of every GPU
         os.environ.update(options["environment"])
-        for module in options["preload"]:
+        paths = {} if options["as_found"] else tensorflow_paths.missing_paths()
+        os.environ.update(paths)
+        # The loader reads its path only as a process starts, so a fork would not see it. torch loads ROCm by itself.
+        afresh = "LD_LIBRARY_PATH" in paths and not ("torch" in options["preload"] and find_spec("torch"))
+        for module in [] if afresh else options["preload"]:
             with contextlib.suppress(Exception):  # the probe's own import will tell of it
                 importlib.import_module(module)
-        self._fork = options["fork"] and sys.platform == "linux" and not _device_touched()
+        self._fork = options["fork"] and not afresh and sys.platform == "linux" and not _device_touched()
         self._reply({"ready": True})
         while True:
             self._reply(self._run(self._requests.get()))
