@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "src"))
+
+from casebook.current_release import ROCM, ROCM_TENSORFLOW, ROCM_TORCH  # noqa: E402
+
 VENV = ROOT / ".venv"
 VENV_PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
 CPU_TORCH, CPU_INDEX = "torch==2.13.0", "https://download.pytorch.org/whl/cpu"
-# From https://rocm.docs.amd.com/projects/ai-ecosystem/en/latest/frameworks/pytorch/install.html, and its twin.
-ROCM, ROCM_TORCH, ROCM_TENSORFLOW = "10.2.0", "2.15.0", "2.21.0"
 ROCM_INDEX = "https://stable.repo.amd.com/rocm/whl-next/"
 ROCM_TENSORFLOW_INDEX = "https://rocm.frameworks.amd.com/whl-multi-arch/"
 EMULATED_TARGET = "gfx1201"
@@ -62,7 +64,6 @@ def has_rocm_torch(python: str) -> bool:
 
 def hardware() -> tuple[str, list[str]]:
     """The best GPU's vendor, and the AMD targets to install for: the cards', or else the integrated GPU's."""
-    sys.path.insert(0, str(ROOT / "src"))
     from casebook.worker.describe import INTEGRATED, driver_archs, has_amd_gpu
 
     nvidia = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0

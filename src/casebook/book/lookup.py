@@ -8,11 +8,12 @@ from typing import Any
 from casebook.book.evidence import Evidence, release_name, release_order
 from casebook.book.render import with_code_spans
 from casebook.cases import Case, release_of
+from casebook.current_release import ROCM
 from casebook.doctor.catalogue import entries
 from casebook.doctor.products import product_table
 
-# A reader may have one of these, though no run or report names it. The last is the one that the guide installs.
-_COMMON_RELEASES = ("6.1.0", "6.2.0", "6.3.0", "6.4.0", "7.0.0", "7.1.0", "7.2.0", "10.0.0", "10.1.0", "10.2.0")
+# A reader may have one of these, though no run or report names it.
+_COMMON_RELEASES = ("6.1.0", "6.2.0", "6.3.0", "6.4.0", "7.0.0", "7.1.0", "7.2.0", "10.0.0", "10.1.0", ROCM)
 
 
 def _script(name: str, data: Any) -> str:
