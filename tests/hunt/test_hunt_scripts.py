@@ -102,3 +102,14 @@ def test_a_stack_without_the_script_gets_a_copy_with_its_modules(casebook, tmp_p
     done = casebook("hunt", project / "main.py", "--python", python, cwd=tmp_path)
     assert done.returncode == 0 and "sum 7.0" in done.stdout and "no fault found" in done.stdout
     assert "copy of main.py, model.py" in done.stderr
+
+
+def test_inference_mode_makes_the_product_that_torch_makes(hunt):
+    source = """
+        import torch
+        layer, strided = torch.nn.Linear(3, 2, bias=False), torch.ones(4, 5, 3).transpose(0, 1)
+        with torch.inference_mode(), torch.profiler.profile() as profile:
+            layer(strided)
+        print("products:", sorted({event.name for event in profile.events() if event.name.endswith("mm")}))
+    """
+    assert "products: ['aten::mm']" in hunt(source).stderr

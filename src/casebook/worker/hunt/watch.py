@@ -97,7 +97,9 @@ class Watch(TorchDispatchMode):
         if kind is False:
             kind = self._meet(operator)
         if identity in self._composite and not types and not _other_modes():
-            with self:  # inference mode hands over whole layers; their parts are what runs
+            # Inference mode hands over whole layers; their parts are what runs. A mode runs with views untracked,
+            # but matmul picks mm or bmm by whether a weight's view needs gradients.
+            with self, _views_tracked():
                 return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if kind is None:
             return self._observe(identity, operator, args, kwargs)
@@ -313,6 +315,13 @@ class _AboveFunctionModes(TorchFunctionMode):
         if name.startswith("torch.") and has_rule(family_of(name)):
             function = self._watched(name, function)
         return function(*args, **(kwargs or {}))
+
+
+def _views_tracked() -> Any:
+    guard = getattr(torch._C, "_SetExcludeDispatchKeyGuard", None)  # not in the oldest releases
+    if guard and torch.is_inference_mode_enabled():
+        return guard(torch._C.DispatchKey.ADInplaceOrView, False)
+    return contextlib.nullcontext()
 
 
 def _name_of(schema: Any) -> str:
