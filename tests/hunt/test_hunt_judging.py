@@ -141,3 +141,14 @@ def test_a_scatter_to_one_place_has_no_one_answer():
     call, _ = run("scatter.src", [torch.zeros(2), 0, torch.tensor([0, 0]), torch.tensor([1.0, 2.0])])
     with pytest.raises(Uncheckable, match="twice"):
         judging.judge(call, {"result": torch.tensor([1.0, 0.0])})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("uint16", 1, 9), ("uint32", 1, 2**32 - 1), ("uint64", 1, 2**64 - 1), ("uint64", 2**63, 2**64 - 1)],
+)
+def test_a_call_on_unsigned_integers_can_be_written_again(dtype, low, high):
+    numbers = torch.tensor([high, low, high], dtype=getattr(torch, dtype))
+    recipe = describe(Call("aten.eq.Tensor", [numbers, numbers], {}), current_settings())
+    assert recipe["arguments"][0]["tensor"]["values"] == {"low": low, "high": high, "common": high}
+    assert replay(recipe, {})["kind"] == "right"

@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import re
+import statistics
 from typing import Any
 
 import torch
@@ -206,9 +207,11 @@ def _values(tensor: Any) -> dict[str, Any]:
         sample = sample[(slice(None),) * place + (slice(None, None, step),)]
     sample = sample.cpu().reshape(-1)
     if not tensor.is_floating_point():
-        # Indices must stay in range, so their ends are exact.
-        ends = (tensor.min(), tensor.max()) if tensor.dtype != torch.bool else (sample.min(), sample.max())
-        return {"low": int(ends[0]), "high": int(ends[1]), "common": int(sample.long().mode().values)}
+        # Indices must stay in range, so their ends are exact. torch has no min() for the wide unsigned types.
+        numbers = sorted(map(int, sample.tolist()))
+        can_index = _type_name(tensor.dtype).startswith(("int", "uint8"))
+        low, high = (int(tensor.min()), int(tensor.max())) if can_index else (numbers[0], numbers[-1])
+        return {"low": low, "high": high, "common": statistics.mode(numbers)}
     sample = sample.double()
     sample = sample[sample.abs() < (6e4 if tensor.element_size() == 2 else 1e30)]  # without a mask's -inf
     sample = sample if len(sample) else sample.new_zeros(1)

@@ -91,10 +91,10 @@ def _fill(spec: dict[str, Any], values: str) -> str:
     figures, limit = spec["values"], spec["limit"]
     low, high = figures["low"], figures["high"]
     if "deviation" not in figures:
-        if values == "constant" or low == high:
+        end = min(high + 1, 2**63 - 1)  # random_ takes signed ends, also for uint64
+        if values == "constant" or low == high or low >= end:
             only = max(figures["common"], 0) if limit else figures["common"]
             return f"fill_(min({only}, {limit} - 1))" if limit and only else f"fill_({only})"
-        end = min(high + 1, 2**63 - 1)
         return f"random_(min({end}, {limit}))" if limit else f"random_({low}, {end})"
     if values == "normal":
         return "uniform_(0.5, 1.5)" if low > 0 else "normal_()"
