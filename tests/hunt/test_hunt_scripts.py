@@ -113,3 +113,10 @@ def test_inference_mode_makes_the_product_that_torch_makes(hunt):
         print("products:", sorted({event.name for event in profile.events() if event.name.endswith("mm")}))
     """
     assert "products: ['aten::mm']" in hunt(source).stderr
+
+
+def test_the_stored_document_names_no_folder_of_the_users(hunt, faulty, tmp_path):
+    options = ["--out", tmp_path / "found"]
+    done = hunt("import torch\ntorch.randn(9, 2).exp()", *options, python=faulty("exp", "out[5:] = 0"))
+    stored = (tmp_path / "found/hunt.json").read_text()
+    assert str(tmp_path) in done.stdout and str(tmp_path) not in stored and json.loads(stored)["faults"]

@@ -24,6 +24,7 @@ from casebook.stack import Stack, inspect_stack
 from casebook.stacks_file import NamedStack
 from casebook.terminal import progress
 from casebook.worker.hunt.probes import cut_saved_inputs
+from casebook.worker.privacy import scrub_strings
 
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
 _SCRIPT_SECONDS = 300
@@ -58,7 +59,7 @@ def hunt(
     result = Hunt(facts, watched, chosen.flags, python)
     if watched.faults:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "hunt.json").write_text(json.dumps(result.as_json(), indent=2) + "\n")
+        (out / "hunt.json").write_text(json.dumps(scrub_strings(result.as_json()), indent=2) + "\n")
     return result
 
 
