@@ -375,10 +375,11 @@ def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):
         (published, "reproduced", {"emulate": "gfx1201"}),
         (published, "reproduced", {"emulate": "gfx1200"}),
         (published, "reproduced", {"emulate": "gfx1201", "rocm": "7.1.1"}),
-        (local, "clean", cpu),
         (published, "clean", {"arch": "gfx942"}),
+        (local, "clean", cpu),
         (published, "clean", {"emulate": "gfx1100"}),
         (published, "clean", {"vendor": "nvidia", "rocm": None}),
+        (local, "inconclusive", {"arch": "gfx90a"}),
     ]
     code = notebook_digest(read_notebook(case))
     runs = [load_run(make_run(folder, {MLP: verdict}, code=code, **stack)) for folder, verdict, stack in best_first]

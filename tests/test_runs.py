@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from casebook.book.evidence import Evidence
 from casebook.comparing import first_change
 from casebook.outputs import Picture, read_cells
 from casebook.project import ROOT
-from casebook.publishing import check_run
+from casebook.publishing import check_run, outdated_by
 from casebook.records import json_schema
 from casebook.store import load_run, load_runs
 
@@ -148,3 +149,20 @@ def test_a_zip_cannot_write_outside_or_fill_the_disk(casebook, tmp_path, name, s
     done = casebook("add", "run.zip", cwd=tmp_path)
     assert (done.returncode, message in done.stderr) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["run.zip"]
+
+
+@pytest.mark.parametrize("vendor", ["amd", "cpu"])
+@pytest.mark.parametrize("code", ["0", "changed"])
+@pytest.mark.parametrize("verdicts", [("reproduced", "inconclusive"), ("clean", "inconclusive"), ("clean", "skipped")])
+def test_a_run_that_decided_nothing_displaces_nothing(make_run, tmp_path, vendor, code, verdicts):
+    old = load_run(make_run(tmp_path / "results", {"one": verdicts[0]}, vendor=vendor))
+    new = load_run(make_run(tmp_path / "mine", {"one": verdicts[1]}, vendor=vendor, code=code))
+    assert outdated_by(new, tmp_path / "results") == []
+    assert Evidence([], [old, new]).stacks[0].results["one"].run == old
+
+
+@pytest.mark.parametrize(("vendor", "kept"), [("amd", True), ("cpu", False)])
+def test_a_check_that_a_changed_notebook_skips_is_kept_only_from_a_card(make_run, tmp_path, vendor, kept):
+    old = load_run(make_run(tmp_path, {"one": "clean", "two": "clean"}, vendor=vendor))
+    new = load_run(make_run(tmp_path, {"one": "skipped", "two": "clean"}, vendor=vendor, code="changed"))
+    assert (old.outweighs(new, "one"), old.outweighs(new, "two")) == (kept, False)

@@ -111,7 +111,9 @@ def outdated_by(run: Run, results: Path) -> list[Run]:
 
 
 def _repeats(old: Run, new: Run) -> bool:
-    """A control on the same device, or the same emulated stack with no verdict lost. Never a run on an AMD card."""
+    """A control on the same device, or the same emulated stack, with no verdict lost. Never a run on an AMD card."""
+    if any(old.outweighs(new, case) for case in old.cases):
+        return False
     if new.stack.emulator:
         kept = all(record.verdict == new.cases[case].verdict for case, record in old.cases.items())
         return kept and (old.stack.emulator, old.stack.rocm) == (new.stack.emulator, new.stack.rocm)

@@ -15,6 +15,7 @@ INCIDENTAL = {"timeout", "large_downloads"}
 
 Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
+DECIDED = ("reproduced", "clean")
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Label = Annotated[str, Field(max_length=200)]
 
@@ -185,6 +186,14 @@ class CaseRecord(BaseModel):
         verdicts = {found.verdict for found in self.findings if found.tests_stack}
         order: list[Verdict] = ["reproduced", "inconclusive", "clean", "skipped"]
         return next((verdict for verdict in order if verdict in verdicts), None)
+
+    @property
+    def decided(self) -> bool:
+        return self.verdict in DECIDED
+
+    @property
+    def decided_checks(self) -> set[tuple[str, Evidence]]:
+        return {(found.check, found.evidence) for found in self.findings if found.verdict in DECIDED}
 
 
 def json_schema() -> dict[str, Any]:

@@ -60,7 +60,7 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
     record, run, stack = result.record, result.run, result.run.stack
     at_fault = record.verdict == "reproduced"
     on_card = stack.is_amd_hardware and record.verdict != "skipped"
-    emulated = bool(stack.emulator) and record.verdict in ("reproduced", "clean")
+    emulated = bool(stack.emulator) and record.decided
     is_local = run.folder.parent == LOCAL_RUNS.resolve()
     return (
         not result.stale,
@@ -68,13 +68,14 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
         is_local and _has_own_parameters(case, record),  # whoever set them builds the book to see what they did
         on_card and at_fault,
         emulated and at_fault,
-        is_local,
+        record.decided,
         on_card,
+        is_local,
         at_fault,
         emulated,
         emulated and stack.rocm == DEFAULT_RELEASE,
         emulated and stack.arch == _USUAL_TARGET,
-        sum(finding.verdict in ("reproduced", "clean") for finding in record.findings),
+        len(record.decided_checks),
         run.header.started,
     )
 

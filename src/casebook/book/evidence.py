@@ -38,7 +38,7 @@ class KnownStack:
     id: str
     facts: StackFacts
     runs: list[Run] = field(default_factory=list)
-    results: dict[str, Result] = field(default_factory=dict)  # the newest of each case
+    results: dict[str, Result] = field(default_factory=dict)  # the newest of each case, unless an older says more
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,9 @@ class Evidence:
             stack = stacks[name] = stacks.pop(name, KnownStack(name, run.stack))
             stack.runs.append(run)
             for case, record in run.cases.items():
-                stack.results[case] = Result(run, record, name, digests.get(case, record.code) != record.code)
-                self.results.append(stack.results[case])
+                self.results.append(result := Result(run, record, name, digests.get(case, record.code) != record.code))
+                if case not in stack.results or not stack.results[case].run.outweighs(run, case):
+                    stack.results[case] = result
         self.stacks = list(stacks.values())[::-1]  # newest first
 
     @cached_property
