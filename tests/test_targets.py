@@ -197,6 +197,28 @@ def test_a_split_library_has_the_targets_of_the_kpacks_beside_it(tmp_path):
     assert "blas_@GFXARCH@.kpack" in packed.files[0].note
 
 
+def test_bundles_behind_a_more_specific_kpack_are_named(casebook, tmp_path):
+    reference = {"kpack_search_paths": ["torch_@GFXARCH@.kpack"], "kernel_name": "hip.so"}
+    files = {
+        "hip.so": elf({".rocm_kpack_ref": msgpack.packb(reference)}),
+        "torch_gfx90a.kpack": kpack({"hip.so#0": ["gfx90a"], "hip.so#57": ["gfx90a"]}),
+        "torch_gfx90a:xnack-.kpack": kpack({"hip.so#0": ["gfx90a:xnack-"]}),
+    }
+    inventory = scan(write(tmp_path, files))
+    assert [len(inventory.partial(gpu)) for gpu in ("gfx90a:xnack-", "gfx90a", "gfx90a:xnack+")] == [1, 1, 0]
+    done = casebook("targets", tmp_path, "--need", "gfx90a:sramecc+:xnack-")
+    assert done.returncode == 0 and "lacks 1 of 2 bundles" in done.stdout
+
+
+def test_an_install_is_healthy_without_a_library_that_is_not_made_for_the_gpu(casebook, tmp_path):
+    indexes = [("rocblas", "gfx1201"), ("rocblas", "gfx950"), ("hipsparselt", "gfx942")]
+    root = write(tmp_path, {f"{name}/library/TensileLibrary_lazy_{gpu}.dat": b"x" for name, gpu in indexes})
+    done = casebook("targets", root, "--need", "gfx1201")
+    assert done.returncode == 0 and "Not counted" in done.stdout
+    assert missing(root, "gfx950") == ["hipsparselt/library"]
+    assert scan(root / "hipsparselt").missing("gfx1201")
+
+
 def test_links_pipes_and_loops(tmp_path):
     root = write(tmp_path / "env", {"lib/libz.so.1.0": library(bundle("gfx900"))})
     write(tmp_path, {"store/far.so": library(bundle("gfx906")), "beside.so": library(bundle("gfx908"))})

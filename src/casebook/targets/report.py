@@ -22,6 +22,7 @@ def as_json(inventory: Inventory, gpus: list[str]) -> dict[str, Any]:
         ],
         "need": gpus,
         "missing": sorted({path for gpu in gpus for path in inventory.missing(gpu)}),
+        "not_offered": sorted({path for gpu in gpus for path in inventory.not_offered(gpu)}),
         "partial": sorted({file.path for gpu in gpus for file in inventory.partial(gpu)}),
         "unreadable": [{"path": file.path, "reason": file.reason} for file in inventory.unreadable],
     }
@@ -45,7 +46,9 @@ def as_lines(inventory: Inventory, gpus: list[str]) -> Iterator[str]:
 def _answer(inventory: Inventory, gpu: str) -> Iterator[str]:
     groups = inventory.groups()
     missing = inventory.missing(gpu)
-    judged = sum(not files[0].code_elsewhere for files in groups.values())
+    not_offered = inventory.not_offered(gpu)
+    apart = sum(files[0].code_elsewhere for files in groups.values())
+    judged = len(groups) - apart - len(not_offered)
     if missing:
         yield f"No code for {gpu} in {len(missing)} of {judged}:"
     elif judged:
@@ -56,10 +59,16 @@ def _answer(inventory: Inventory, gpu: str) -> Iterator[str]:
             yield f"    {name}  (needs both a TensileLibrary index and code for it, and has only one)"
         else:
             yield f"    {name}" + (f"  (has only {' '.join(near)})" if near else "")
-    if judged < len(groups):
-        yield f"Not checked: {len(groups) - judged} whose GPU code ships apart."
+    if apart:
+        yield f"Not checked: {apart} whose GPU code ships apart."
+    for name in not_offered:
+        yield f"Not counted, as AMD does not make it for {gpu}: {name}"
     for file in inventory.partial(gpu):
-        yield f"Only {file.bundles_for(gpu)} of {file.bundles} bundles have {gpu} in {file.path}"
+        if file.bundles_for(gpu) < file.bundles:
+            yield f"Only {file.bundles_for(gpu)} of {file.bundles} bundles have {gpu} in {file.path}"
+        if hidden := file.hidden_bundles(gpu):
+            yield f"The first kpack for {gpu} lacks {hidden} of {file.bundles} bundles of {file.path}"
+            yield "    ROCm 7.14 looks in no other, and fails with hipErrorInvalidImage when one of them is called."
     for name, files in groups.items():
         usable = [target for target in _targets(files) if runs_on(target, gpu)]
         if usable and "xnack" not in gpu and all("xnack+" in target for target in usable):

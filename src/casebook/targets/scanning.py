@@ -144,13 +144,16 @@ class _Scanner:
             note = f"its GPU code is in {wanted}; install or unpack it to check that"
             return GpuFile(path, "split library", Counter(), path, note, code_elsewhere=True)
         units: dict[str, frozenset[str]] = {}
+        claimed: frozenset[str] = frozenset()
         folder = os.path.dirname(os.path.realpath(path))
         for pattern in reference.archives:
             for archive in glob.glob(glob.escape(os.path.join(folder, pattern)).replace(kpack.ANY_GPU, "*")):
                 for unit, targets in self._kpack(os.path.realpath(archive)).items():
+                    claimed |= targets
                     if unit.partition("#")[0] == reference.library:
                         units[unit] = units.get(unit, frozenset()) | targets
-        return GpuFile(path, "split library", Counter(units.values()), path, f"loads its GPU code from {wanted}")
+        note = f"loads its GPU code from {wanted}"
+        return GpuFile(path, "split library", Counter(units.values()), path, note, claimed=claimed)
 
     def _kpack(self, path: str) -> dict[str, frozenset[str]]:
         if path not in self._kpacks:
