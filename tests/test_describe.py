@@ -2,8 +2,9 @@
 
 import pytest
 
+from casebook.records import StackFacts
 from casebook.stack import inspect_stack
-from casebook.worker.describe import wsl_has_amd_gpu
+from casebook.worker.describe import driver_version, wsl_has_amd_gpu
 
 
 @pytest.mark.parametrize(
@@ -38,3 +39,21 @@ def test_an_amd_gpu_under_wsl(tmp_path, monkeypatch, file, is_amd):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/dxg").touch()
     assert wsl_has_amd_gpu(tmp_path) == is_amd
+
+
+@pytest.mark.parametrize("name", ["HSA_OVERRIDE_GFX_VERSION", "HSA_OVERRIDE_GFX_VERSION_1"])
+def test_an_override_is_recorded_and_named_only_on_an_amd_gpu(quick_python, name):
+    python = quick_python(GPUS="gfx1030", **{name: "10.3.0"})
+    card, control = (StackFacts(**inspect_stack(python, device).facts) for device in ("auto", "cpu"))
+    assert f"(gfx1030 under {name}=10.3.0)" in card.label
+    assert not {"driver", "override"} & control.model_dump().keys()
+
+
+def test_the_drivers_version(tmp_path):
+    (tmp_path / "proc/sys/kernel").mkdir(parents=True)
+    (tmp_path / "proc/sys/kernel/osrelease").write_text("6.8.0-alices-own\n")
+    assert driver_version(tmp_path) is None
+    (tmp_path / "sys/module/amdgpu").mkdir(parents=True)
+    assert driver_version(tmp_path) == "from the kernel 6.8.0"
+    (tmp_path / "sys/module/amdgpu/version").write_text("1.2.3\n")
+    assert driver_version(tmp_path) == "1.2.3"

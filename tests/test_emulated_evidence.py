@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from casebook.book.render import Renderer
 from casebook.book.chapters import _featured
 from casebook.book.evidence import Evidence
 from casebook.book.lookup import picker_script
@@ -384,3 +385,16 @@ def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):
     code = notebook_digest(read_notebook(case))
     runs = [load_run(make_run(folder, {MLP: verdict}, code=code, **stack)) for folder, verdict, stack in best_first]
     assert [_featured(case, Evidence([case], runs[start:]), [])[0].run for start in range(len(runs))] == runs
+
+
+def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_path):
+    case, override = find_case(MLP), "HSA_OVERRIDE_GFX_VERSION=11.0.0"
+    make_run(tmp_path, {MLP: "clean"})
+    make_run(tmp_path, {MLP: "reproduced"}, override=override)
+    evidence = Evidence([case], load_runs([tmp_path])[0])
+    rows = [(row.override, row.cells[MLP].verdict) for row in evidence.measured]
+    assert rows == [("", "clean"), (override, "reproduced")]
+    assert picked(evidence, "gfx1100", "6.0.0")[:2] == ["not affected", "measured"]
+    assert override in Renderer(tmp_path).html("tables.measured", evidence)
+    assert override in Renderer(tmp_path).html("tables.history", case, *evidence.history(MLP), [], [])
+    assert override in Renderer(tmp_path).html("stack.page", evidence.stacks[0], evidence.cases, [])

@@ -41,9 +41,9 @@ class Operators(BaseModel):
         return [f"On AMD's kernels: {', '.join(on_amd) or 'nothing'}.", *([on_cpu] if self.on_cpu else [])]
 
 
-def _without_null(fields: dict[str, Any], key: str) -> dict[str, Any]:
-    """Leaves out an empty key of format 2. Folders and pages are named for digests of format 1, which must not move."""
-    return {name: value for name, value in fields.items() if name != key or value is not None}
+def _without_null(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Leaves out later keys when empty. Folders and pages are named for digests of the first, which must not move."""
+    return {name: value for name, value in fields.items() if name not in keys or value is not None}
 
 
 class Finding(BaseModel):
@@ -99,10 +99,12 @@ class StackFacts(BaseModel):
     python: Label | None = None
     system: Label | None = None
     emulator: EmulatorFacts | None = None
+    driver: Label | None = Field(default=None, description="The amdgpu module's version, or that of its kernel.")
+    override: Label | None = Field(default=None, description="HSA_OVERRIDE_GFX_VERSION=VALUE. `arch` is then a pose.")
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: Any) -> Any:
-        return _without_null(dump(self), "emulator")
+        return _without_null(dump(self), "emulator", "driver", "override")
 
     @model_validator(mode="after")
     def _emulates_amd(self) -> Self:
@@ -140,7 +142,8 @@ class StackFacts(BaseModel):
         if self.emulator:
             by = "" if self.emulator.name == "casebook" else f" by {self.emulator.name}"
             return f"{EMULATED}{by} ({self.arch or 'unknown target'}, {self.build})"
-        return f"{self.device} ({self.arch or 'unknown target'}), ROCm {self.rocm or 'unknown'}"
+        posing = f" under {self.override}" if self.override else ""
+        return f"{self.device} ({self.arch or 'unknown target'}{posing}), ROCm {self.rocm or 'unknown'}"
 
 
 class Header(BaseModel):

@@ -7,7 +7,10 @@ import pandas
 
 from casebook.book.evidence import Evidence
 
-COLUMNS = "case check evidence verdict reason axis last_good first_bad vendor device arch rocm started stale source"
+COLUMNS = (
+    "case check evidence verdict reason axis last_good first_bad vendor device arch rocm started stale source "
+    "driver override"
+)
 
 
 def finding_rows(evidence: Evidence) -> list[dict[str, Any]]:
@@ -15,13 +18,14 @@ def finding_rows(evidence: Evidence) -> list[dict[str, Any]]:
     for result in evidence.results:
         stack, started = result.run.stack, result.run.header.started.isoformat(timespec="seconds")
         where = [stack.vendor, stack.device, stack.arch, stack.rocm, started, result.stale, result.run.folder.name]
+        where += [stack.driver, stack.override]
         for found in result.record.findings:
             edge = found.boundary
             boundary = [edge.axis, edge.last_good, edge.first_bad] if edge else [None] * 3
             rows.append([found.case, found.check, found.evidence, found.verdict, found.reason, *boundary, *where])
     for case in evidence.cases.values():
         for report in case.reports:
-            where = ["amd", None, report.arch or None, report.rocm or None, None, False, report.url]
+            where = ["amd", None, report.arch or None, report.rocm or None, None, False, report.url, None, None]
             rows.append([case.name, "upstream", "reported", report.verdict, report.note, None, None, None, *where])
     names = COLUMNS.split()
     return [dict(zip(names, row, strict=True)) for row in rows]

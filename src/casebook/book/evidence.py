@@ -49,6 +49,7 @@ class Cell:
     stale: bool = False
     edge: str = ""
     partial: bool = False  # clean, but some of its checks were skipped
+    override: str = ""  # the setting under which the GPU posed as its row's target
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Row:
     rocm: str
     cells: dict[str, Cell]  # by case
     label: str = ""
+    override: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,9 @@ def _cell(result: Result) -> Cell | None:
     checks = [found for found in result.record.findings if found.tests_stack]
     edge = next((f"{found.boundary.axis} ≥ {found.boundary.first_bad}" for found in checks if found.boundary), "")
     partial = verdict == "clean" and any(found.verdict == "skipped" for found in checks)
-    return Cell(verdict, result.link, stale=result.stale, edge=edge, partial=partial)
+    return Cell(
+        verdict, result.link, stale=result.stale, edge=edge, partial=partial, override=result.run.stack.override or ""
+    )
 
 
 def _precedence(cell: Cell) -> tuple[int, bool, bool]:
@@ -170,10 +174,10 @@ def _precedence(cell: Cell) -> tuple[int, bool, bool]:
 
 
 def _rows(entries: Iterable[tuple[str, str, str, Cell | None]]) -> list[Row]:
-    grouped: dict[tuple[str, str], dict[str, Cell]] = defaultdict(dict)
+    grouped: dict[tuple[str, str, str], dict[str, Cell]] = defaultdict(dict)
     for arch, rocm, case, cell in entries:
         if cell:
-            cells = grouped[arch, release_name(rocm)]
+            cells = grouped[arch, release_name(rocm), cell.override]
             cells[case] = min(cells.get(case, cell), cell, key=_precedence)
     order = sorted(sorted(grouped), key=lambda key: release_order(key[1]), reverse=True)
-    return [Row(arch, rocm, grouped[arch, rocm]) for arch, rocm in order]
+    return [Row(arch, rocm, grouped[arch, rocm, override], override=override) for arch, rocm, override in order]

@@ -36,11 +36,12 @@ def picker_script(evidence: Evidence) -> str:
     products = product_table()
     faults = [case for case in evidence.cases.values() if case.kind == "fault"]
     # A run on a card outranks a report; then come the emulator, and what follows from the case's scope.
+    # A card that only posed as the target says nothing of the real one.
     known = {
         (row.arch, row.rocm, name): (cell.verdict, "reported" if cell.reported else "measured")
         for row in [*evidence.reported, *evidence.measured]
         for name, cell in row.cells.items()
-        if cell.verdict in ("reproduced", "clean") and not cell.partial
+        if cell.verdict in ("reproduced", "clean") and not cell.partial and not cell.override
     }
     emulated: dict[tuple[str, str, str], list[tuple[str, str]]] = defaultdict(list)
     for row in evidence.emulated:

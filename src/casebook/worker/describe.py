@@ -15,6 +15,7 @@ from typing import Any
 from casebook.worker.emulators import own_emulator, under_rocjitsu
 
 _PACKAGES = re.compile(r"torch|numpy|keras|tensorflow(-cpu|-rocm|-gpu)?|onnxruntime(-\w+)?|rocm|rocm-sdk-core")
+OVERRIDE = re.compile(r"HSA_OVERRIDE_GFX_VERSION(_\d+)?")
 # The targets that exist only inside a processor. doctor/gpus.toml has their products and its sources.
 INTEGRATED = {"gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"}
 
@@ -52,6 +53,8 @@ def describe(wanted: str) -> dict[str, Any]:
     if chosen["vendor"] == "amd" and not own_emulator() and under_rocjitsu():
         emulator = {"name": "rocjitsu", "target": chosen["arch"], "origin": "installed"}
         stack.update(device=f"emulated {chosen['arch'] or 'GPU'}", emulator=emulator)
+    if chosen["vendor"] == "amd" and "emulator" not in stack and platform.system() == "Linux":
+        stack.update(driver=driver_version(Path("/")), override=_override())
     # An integrated GPU beside the card is another stack, so it takes no share of the cases.
     alike = [f"cuda:{number}" for number, gpu in enumerate(gpus) if gpu == chosen]
     return {**found, "stack": stack, "devices": [device] if ":" in wanted else alike or [device]}
@@ -153,6 +156,20 @@ def driver_archs() -> list[str | None]:
     """One entry for each GPU that the amdgpu driver offers for compute. Old drivers do not name the target."""
     nodes = sorted(glob.glob("/sys/class/kfd/kfd/topology/nodes/*"), key=lambda node: (len(node), node))
     return [gpu["arch"] for node in nodes if (gpu := compute_node(Path(node)))]
+
+
+def driver_version(top: Path) -> str | None:
+    """AMD's own amdgpu module has a version. The one that comes with Linux has only the kernel's."""
+    if not ((top / "sys/module/amdgpu").exists() or (top / "sys/class/kfd").exists()):
+        return None
+    # Only the numbers: a kernel that someone built may carry their name.
+    kernel = re.match(r"[\d.]*", read_or_empty(top / "proc/sys/kernel/osrelease"))
+    return read_or_empty(top / "sys/module/amdgpu/version") or f"from the kernel {kernel and kernel[0]}".strip()
+
+
+def _override() -> str | None:
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if value and OVERRIDE.fullmatch(name)]
+    return " ".join(settings)[:200] or None
 
 
 def is_amd_adapter(device: Path) -> bool:

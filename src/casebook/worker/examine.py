@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from casebook.worker.describe import (
+    OVERRIDE,
     compute_node,
+    driver_version,
     installed_packages,
     is_amd_adapter,
     read_or_empty,
@@ -21,7 +23,7 @@ from casebook.worker.describe import (
 from casebook.worker.probe import report
 
 _PACKAGES = re.compile(r"torch(vision)?|(tensorflow|tf-nightly)(-[cg]pu|-rocm)?|onnxruntime(-\w+)?|rocm(-sdk-[\w-]+)?")
-_VARIABLES = re.compile(r"HSA_OVERRIDE_GFX_VERSION(_\d+)?|(ROCR|HIP|CUDA)_VISIBLE_DEVICES")
+_VARIABLES = re.compile(rf"{OVERRIDE.pattern}|(ROCR|HIP|CUDA)_VISIBLE_DEVICES")
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 
 
@@ -38,7 +40,7 @@ def examine_machine(root: str = "/") -> dict[str, Any]:
         "system": system,
         "container": any((top / mark).exists() for mark in (".dockerenv", "run/.containerenv", ".singularity.d")),
         "adapters": _windows_adapters() if system == "windows" else _pci_adapters(top, names),
-        "driver": _driver(top),
+        "driver": driver_version(top),
         "gpus": [gpu for gpu in gpus if gpu],
         "kfd": _device_file(top / "dev/kfd"),
         "dxg": (top / "dev/dxg").exists(),
@@ -81,12 +83,6 @@ def examine_tensorflow() -> None:
         tf.config.set_soft_device_placement(False)
         with tf.device("/GPU:0"):
             report({"sum": float(tf.reduce_sum(tf.constant([float(number) for number in range(1, 101)])))})
-
-
-def _driver(top: Path) -> str | None:
-    if (top / "sys/module/amdgpu").exists() or (top / "sys/class/kfd").exists():
-        return read_or_empty(top / "sys/module/amdgpu/version") or "from the kernel"
-    return None
 
 
 def _compute_gpu(top: Path, node: Path, names: dict[tuple[str, str], str]) -> dict[str, Any] | None:
