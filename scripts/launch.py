@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import hashlib
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,12 +12,14 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "src"))
+
+from casebook.current_release import ROCM, ROCM_TENSORFLOW, ROCM_TORCH  # noqa: E402
+
 VENV = ROOT / ".venv"
 VENV_PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
 CPU_TORCH, CPU_INDEX = "torch==2.13.0", "https://download.pytorch.org/whl/cpu"
-# From https://rocm.docs.amd.com/projects/ai-ecosystem/en/latest/frameworks/pytorch/install.html, and its twin.
-ROCM, ROCM_TORCH, ROCM_TENSORFLOW = "10.2.0", "2.15.0", "2.21.0"
 ROCM_INDEX = "https://stable.repo.amd.com/rocm/whl-next/"
 ROCM_TENSORFLOW_INDEX = "https://rocm.frameworks.amd.com/whl-multi-arch/"
 EMULATED_TARGET = "gfx1201"
@@ -62,16 +63,16 @@ def has_rocm_torch(python: str) -> bool:
 
 
 def hardware() -> tuple[str, list[str]]:
-    """The best GPU's vendor, and AMD's targets as the driver names them."""
-    sys.path.insert(0, str(ROOT / "src"))
-    from casebook.worker.describe import driver_archs, has_amd_gpu
+    """The best GPU's vendor, and the AMD targets to install for: the cards', or else the integrated GPU's."""
+    from casebook.worker.describe import INTEGRATED, driver_archs, has_amd_gpu
 
     nvidia = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
     if nvidia:
         if has_amd_gpu():  # most often the processor's own
             say("This machine has an AMD GPU too. To test that one, pass --python with a ROCm torch's Python.")
         return "nvidia", []
-    return ("amd", sorted(set(filter(None, driver_archs())))) if has_amd_gpu() else ("cpu", [])
+    archs = set(filter(None, driver_archs()))
+    return ("amd", sorted(archs - INTEGRATED or archs)) if has_amd_gpu() else ("cpu", [])
 
 
 def install_torch(vendor: str, archs: list[str]) -> None:
@@ -130,14 +131,6 @@ def prepare(extras: list[str], vendor: str | None, archs: list[str]) -> None:
     stamp.touch()
 
 
-def rocm_library_path() -> dict[str, str]:
-    """AMD's TensorFlow finds the ROCm wheels' libraries only through this variable."""
-    folders = ["_rocm_sdk_core/lib", "_rocm_sdk_core/lib/rocm_sysdeps/lib", "_rocm_sdk_libraries/lib"]
-    found = [str(path) for folder in folders for path in VENV.glob(f"lib/python*/site-packages/{folder}")]
-    inherited = os.environ.get("LD_LIBRARY_PATH")
-    return {"LD_LIBRARY_PATH": os.pathsep.join([*found, *filter(None, [inherited])])} if found else {}
-
-
 def run_emulated(command: list[str], output: TextIO | None) -> None:
     """This stack is meant to fail, and the book can be built without it, so its status is not passed on."""
     say(f"There is no GPU here, so AMD's own kernels now run on an emulated {EMULATED_TARGET}")
@@ -162,7 +155,8 @@ def run(arguments: list[str]) -> int:
     own_stack = not (given.python or given.stacks)
     if own_stack and given.device != "cpu" and not given.emulate and has_rocm_torch(sys.executable):
         say(f"Testing the ROCm torch that {sys.executable} has. Nothing is installed there.")
-        arguments, own_stack = [*arguments, "--python", shlex.quote(sys.executable)], False
+        # Unquoted: --python takes a file's path whole, and Windows would keep a POSIX shell's quotes.
+        arguments, own_stack = [*arguments, "--python", sys.executable], False
     prepare(["book"], vendor if own_stack else None, archs)
     if own_stack and vendor == "amd" and not has_rocm_torch(VENV_PYTHON):
         fail(f"This machine has an AMD GPU, but the torch in {VENV} is no ROCm build. Delete that folder, and rerun.")
@@ -171,9 +165,8 @@ def run(arguments: list[str]) -> int:
     results = Path(given.results or ROOT / "runs").resolve()
     before = set(results.glob("*/cases/*.json"))
     say("Running the cases")
-    environment = {**os.environ, **(rocm_library_path() if own_stack else {})}
     command = [*casebook, "run", *arguments, "--results", str(results)]
-    status = subprocess.run(command, env=environment).returncode
+    status = subprocess.run(command).returncode
     if "--help" in arguments or (status not in (0, 1) and before == set(results.glob("*/cases/*.json"))):
         return status
     output = sys.stderr if "--json" in arguments else None  # standard output holds one document

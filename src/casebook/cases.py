@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
+from casebook.worker.text import decode_text
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
 
@@ -159,9 +160,16 @@ def load_case(notebook: Path) -> Case:
 def all_cases() -> list[Case]:
     """The book's cases, and those of a `notebooks` folder here, which win on a shared name."""
     notebooks = {path.stem: path for path in (ROOT / "notebooks").glob("*.py")}
-    # Another project's `notebooks` folder holds no cases: only the facts file marks one.
-    notebooks |= {path.stem: path for path in Path("notebooks").glob("*.py") if path.with_suffix(".toml").exists()}
+    notebooks |= {path.stem: path for path in Path("notebooks").glob("*.py") if _is_case(path)}
     return [load_case(notebooks[name]) for name in sorted(notebooks)]
+
+
+def _is_case(notebook: Path) -> bool:
+    """Another project may keep a script and its settings in a `notebooks` folder too, but it opens no case."""
+    try:
+        return notebook.with_suffix(".toml").is_file() and "open_case" in decode_text(notebook.read_bytes(), "ignore")
+    except OSError:
+        return False
 
 
 def find_case(name_or_path: str) -> Case:
@@ -177,12 +185,10 @@ def find_case(name_or_path: str) -> Case:
 
 def read_text(path: Path) -> str:
     """A text file, however an editor or PowerShell saved it."""
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_text(path.read_bytes())
     except UnicodeDecodeError:
         raise CasebookError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n")
 
 
 def first_complaint(error: ValidationError) -> str:

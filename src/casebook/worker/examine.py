@@ -11,11 +11,19 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from casebook.worker.describe import compute_node, installed_packages, is_amd_adapter, read_or_empty
+from casebook.worker.describe import (
+    OVERRIDE,
+    compute_node,
+    driver_version,
+    installed_packages,
+    is_amd_adapter,
+    read_or_empty,
+    torch_gpu_properties,
+)
 from casebook.worker.probe import report
 
 _PACKAGES = re.compile(r"torch(vision)?|(tensorflow|tf-nightly)(-[cg]pu|-rocm)?|onnxruntime(-\w+)?|rocm(-sdk-[\w-]+)?")
-_VARIABLES = re.compile(r"HSA_OVERRIDE_GFX_VERSION(_\d+)?|(ROCR|HIP|CUDA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+_VARIABLES = re.compile(rf"{OVERRIDE.pattern}|(ROCR|HIP|CUDA)_VISIBLE_DEVICES")
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 
 
@@ -32,7 +40,7 @@ def examine_machine(root: str = "/") -> dict[str, Any]:
         "system": system,
         "container": any((top / mark).exists() for mark in (".dockerenv", "run/.containerenv", ".singularity.d")),
         "adapters": _windows_adapters() if system == "windows" else _pci_adapters(top, names),
-        "driver": _driver(top),
+        "driver": driver_version(top),
         "gpus": [gpu for gpu in gpus if gpu],
         "kfd": _device_file(top / "dev/kfd"),
         "dxg": (top / "dev/dxg").exists(),
@@ -54,8 +62,7 @@ def examine_torch() -> None:
     report({"targets": re.split(r"[\s;]+", targets.strip()) if targets else []})
     if build != "rocm":
         return
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    found = [torch.cuda.get_device_properties(index) for index in range(count)]
+    found = torch_gpu_properties()
     report({"gpus": [{"name": gpu.name, "arch": getattr(gpu, "gcnArchName", None) or None} for gpu in found]})
     if found:
         report({"sum": float(torch.arange(1, 101, dtype=torch.float32, device="cuda:0").sum())})
@@ -63,7 +70,6 @@ def examine_torch() -> None:
 
 def examine_tensorflow() -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"  # it tells why it ignores a GPU at the lowest level only
-    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     import tensorflow as tf
 
     build = "rocm" if tf.test.is_built_with_rocm() else "cuda" if tf.test.is_built_with_cuda() else "cpu"
@@ -77,12 +83,6 @@ def examine_tensorflow() -> None:
         tf.config.set_soft_device_placement(False)
         with tf.device("/GPU:0"):
             report({"sum": float(tf.reduce_sum(tf.constant([float(number) for number in range(1, 101)])))})
-
-
-def _driver(top: Path) -> str | None:
-    if (top / "sys/module/amdgpu").exists() or (top / "sys/class/kfd").exists():
-        return read_or_empty(top / "sys/module/amdgpu/version") or "from the kernel"
-    return None
 
 
 def _compute_gpu(top: Path, node: Path, names: dict[tuple[str, str], str]) -> dict[str, Any] | None:
