@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from casebook.project import ROOT
-from casebook.store import load_runs
+from casebook.runs.store import load_runs
 
 ARCHS = ["gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1200", "gfx1201"]
 

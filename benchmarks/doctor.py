@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from casebook.cases import all_cases
-from casebook.doctor.catalogue import entries
+from casebook.cases.known_errors import entries
 
 LOG_BYTES = 50_000_000
 RUNS = 5

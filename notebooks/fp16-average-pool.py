@@ -23,7 +23,7 @@ import numpy as np
 from casebook import find_edge, open_case
 from casebook.downloads import Unavailable, extract
 from casebook.figures import BAD, GOOD, new_figure
-from casebook.specimens import PACKAGES
+from casebook.notebook.specimens import PACKAGES
 from casebook.targets import sorted_targets
 from casebook.worker.amdgpu_compiler import compile_kernel, known_targets
 from casebook.worker.oracle import judge

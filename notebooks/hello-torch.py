@@ -23,8 +23,8 @@ timeout = 1800.0  # seconds for one probe
 
 # %% tags=["hide-input"]
 from casebook import open_case
-from casebook.lessons import review
-from casebook.lessons.data import MNIST, load
+from casebook.notebook.lessons import review
+from casebook.notebook.lessons.data import MNIST, load
 
 case = open_case("hello-torch", globals())
 stack = case.stack("torch")

@@ -20,7 +20,7 @@ from pathlib import Path
 from casebook import open_case
 from casebook.downloads import Unavailable, fetch
 from casebook.figures import BAD, GOOD, new_figure
-from casebook.specimens import PACKAGES
+from casebook.notebook.specimens import PACKAGES
 from casebook.targets import Inventory, parse_gpu, runs_on, scan, sorted_targets
 from casebook.worker.probe import report
 

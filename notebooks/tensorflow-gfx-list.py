@@ -16,7 +16,7 @@ from pathlib import Path
 from casebook import find_edge, open_case
 from casebook.downloads import Unavailable, fetch
 from casebook.figures import BAD, GOOD, UNKNOWN, new_figure
-from casebook.specimens import TENSORFLOW_ROCM
+from casebook.notebook.specimens import TENSORFLOW_ROCM
 from casebook.targets import scan, sorted_targets
 
 case = open_case("tensorflow-gfx-list", globals())

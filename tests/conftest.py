@@ -9,8 +9,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import settings
 
-from casebook.records import CaseRecord, Finding, Header, StackFacts
-from casebook.store import save_case, write_whole
+from casebook.cases import all_cases
+from casebook.runs.records import CaseRecord, Finding, Header, StackFacts
+from casebook.runs.store import save_case, write_whole
+from casebook.worker import oracle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -119,7 +121,9 @@ def make_run():
     """Write a made-up run, with one finding of its stack for each case: {case: verdict or (verdict, first_bad)}."""
     days = itertools.count()
 
-    def make(results, verdicts, *, outputs=(), reason="why", parameters=None, code="0", emulate=None, **stack):
+    revisions = {case.name: case.revision for case in all_cases()}
+
+    def make(results, verdicts, *, outputs=(), reason="why", parameters=None, stale=False, emulate=None, **stack):
         day = next(days)
         if emulate:
             emulator = {"name": "casebook", "target": emulate, "origin": "Debian", "libraries": {"rocBLAS": "1-1"}}
@@ -135,7 +139,10 @@ def make_run():
             found = {"evidence": facts.evidence, "verdict": verdict, "reason": reason, "boundary": edge}
             ran = {"on_amd": {"addmm": {"rocBLAS": 1}}, "on_cpu": {"relu": 1}} if facts.emulator else None
             finding = Finding(case=case, check="rows", operators=ran, **found)
-            record = CaseRecord(case=case, code=code, seconds=1, findings=[finding], parameters=parameters or {})
+            versions = {"revision": revisions.get(case, 1) + stale, "oracle": oracle.VERSION}
+            record = CaseRecord(
+                case=case, code="0", seconds=1, findings=[finding], parameters=parameters or {}, **versions
+            )
             save_case(folder, record, {"cells": [{"cell_type": "code", "source": "", "outputs": list(outputs)}]})
         return folder
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from casebook.link import split_command
 from casebook.project import ROOT
+from casebook.stack.link import split_command
 
 
 @pytest.fixture
@@ -73,6 +73,6 @@ def test_the_path_of_the_users_python_survives_windows(launch, monkeypatch, tmp_
     (python := tmp_path / "Program Files\\python.exe").touch()
     commands = []
     monkeypatch.setattr("sys.executable", str(python))
-    monkeypatch.setattr("casebook.link.os", SimpleNamespace(name="nt", path=os.path))
+    monkeypatch.setattr("casebook.stack.link.os", SimpleNamespace(name="nt", path=os.path))
     launch(vendor="amd", commands=commands)
     assert split_command(commands[0][commands[0].index("--python") + 1]) == [str(python)]

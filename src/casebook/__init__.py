@@ -6,13 +6,17 @@ The public API is the names below, `casebook.figures`, `casebook.worker.oracle` 
 import importlib
 from typing import Any
 
+from casebook import former_names
+
+former_names.install()
+
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
-    "open_case": "chapter",
-    "find_edge": "checks",
-    "repeat": "checks",
-    "is_wrong": "checks",
-    "is_wrong_or_crashed": "checks",
+    "open_case": "notebook.chapter",
+    "find_edge": "notebook.checks",
+    "repeat": "notebook.checks",
+    "is_wrong": "notebook.checks",
+    "is_wrong_or_crashed": "notebook.checks",
     "machine_terms": "search",
     "runs_to_rule_out": "search",
     "CasebookError": "problems",

@@ -3,11 +3,7 @@
 import json
 import re
 import sys
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from casebook.records import Finding, Operators, StackFacts
-    from casebook.store import Run
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -40,31 +36,3 @@ def print_table(columns: list[str], rows: list[list[str]]) -> None:
     with console.capture() as drawn:
         console.print(table)
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
-
-
-def print_run(run: "Run") -> None:
-    def reason(found: "Finding") -> str:
-        excused = found.verdict == "reproduced" and found.evidence == run.stack.evidence and not found.blames_stack
-        return "(not the stack's fault) " * excused + found.reason
-
-    rows = [[found.case, found.check, found.evidence, found.verdict, reason(found)] for found in run.findings]
-    print_table(["case", "check", "evidence", "verdict", "reason"], rows)
-    faults = sorted({found.case for found in run.findings if found.shows_fault})
-    healthy = "nothing was decided" if run.decided_nothing else "no fault found"
-    control = " This is a control, not a ROCm result." if run.stack.is_control else ""
-    print(plain(f"{run.stack.label}: {'at fault in ' + ', '.join(faults) if faults else healthy}.{control}"))
-    for line in emulator_lines(run.stack, run.operators):
-        print(plain(line))
-    if run.undecided:
-        print(f"Not decided: {', '.join(run.undecided)}.")
-
-
-def emulator_lines(stack: "StackFacts", operators: "Operators | None") -> list[str]:
-    """What a summary adds on an emulated stack."""
-    if not stack.emulator:
-        return []
-    builds = ", ".join(f"{library} {build}" for library, build in stack.emulator.libraries.items())
-    return [
-        "No GPU ran this, so it is not a card's result." + (f" The libraries: {builds}." if builds else ""),
-        *(operators.sentences if operators else []),
-    ]

@@ -2,7 +2,7 @@
 
 import re
 
-from casebook.doctor.catalogue import Entry
+from casebook.cases.known_errors import Entry
 from casebook.doctor.facts import Build, Facts, Gpu
 from casebook.doctor.products import product_table
 from casebook.doctor.report import Remark

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from casebook.cases import Case
+from casebook.cases.known_errors import Entry, entries, messages_in
+from casebook.cases.pasted_text import Text
 from casebook.doctor import advice
-from casebook.doctor.catalogue import Entry, entries, messages_in
 from casebook.doctor.facts import Build, Facts, Gpu
 from casebook.doctor.paste import rocm_of_hip, rocm_of_wheel
 from casebook.doctor.report import Remark, Report
-from casebook.doctor.text import Text
-from casebook.link import Link
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
+from casebook.stack.link import Link
 from casebook.targets import runs_on
 from casebook.worker.examine import examine_machine, examine_tensorflow, examine_torch
 

@@ -1,12 +1,12 @@
 """The diagnosis of a paste."""
 
 from casebook.cases import Case
+from casebook.cases.known_errors import Entry, entries, messages_in
+from casebook.cases.pasted_text import Text
 from casebook.doctor import advice
-from casebook.doctor.catalogue import Entry, entries, messages_in
 from casebook.doctor.facts import Facts
 from casebook.doctor.paste import is_from_rocm, last_exception, lists_only_cpus, read_facts, tools_in
 from casebook.doctor.report import Remark, Report
-from casebook.doctor.text import Text
 
 _NEXT_STEP = "Run `casebook doctor` with no file in the same environment, or paste `rocminfo` along with the whole log."
 

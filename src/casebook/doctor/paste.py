@@ -2,9 +2,9 @@
 
 import re
 
+from casebook.cases.pasted_text import Text
 from casebook.doctor.facts import Build, Facts
 from casebook.doctor.paste_gpus import read_gpus
-from casebook.doctor.text import Text
 
 # What shows that a paste holds a tool's output, even if it was cut before anything of use.
 _TOOLS = {

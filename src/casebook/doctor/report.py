@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from casebook.cases import Case, release_of
-from casebook.doctor.catalogue import Entry
+from casebook.cases.known_errors import Entry
 from casebook.doctor.facts import Facts, Gpu
 from casebook.terminal import plain
 

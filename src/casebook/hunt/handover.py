@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from casebook.hunt.faults import FLOATS, Fault, spell_sizes
 from casebook.hunt.reproducing import Reproducer
 from casebook.hunt.watching import DEVICE_WORDS
-from casebook.records import StackFacts
+from casebook.runs.records import StackFacts
 from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.privacy import scrub
 

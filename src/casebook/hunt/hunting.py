@@ -16,12 +16,12 @@ from casebook.hunt.script import libraries_for, read_script
 from casebook.hunt.shrinking import Shrinker
 from casebook.hunt.summary import Hunt
 from casebook.hunt.watching import Session
-from casebook.link import Link
+from casebook.notebook.safeguards import NO_REPLAY
 from casebook.problems import CasebookError
-from casebook.records import StackFacts
-from casebook.safeguards import NO_REPLAY
+from casebook.runner.stacks_file import NamedStack
+from casebook.runs.records import StackFacts
 from casebook.stack import Stack, inspect_stack
-from casebook.stacks_file import NamedStack
+from casebook.stack.link import Link
 from casebook.terminal import progress
 from casebook.worker.hunt.probes import cut_saved_inputs
 from casebook.worker.privacy import scrub_strings

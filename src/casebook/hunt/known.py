@@ -4,10 +4,10 @@ import math
 from itertools import combinations
 
 from casebook.cases import Case
-from casebook.doctor.catalogue import entries, messages_in
-from casebook.doctor.text import Text
+from casebook.cases.known_errors import entries, messages_in
+from casebook.cases.pasted_text import Text
 from casebook.hunt.faults import Fault
-from casebook.records import StackFacts
+from casebook.runs.records import StackFacts
 
 
 def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> dict[str, str] | None:

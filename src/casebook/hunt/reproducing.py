@@ -13,8 +13,8 @@ from typing import Any
 
 from casebook.hunt.faults import Fault, largest_tensor, place_in_output
 from casebook.hunt.shrinking import Shrinker
-from casebook.link import worker_sources
 from casebook.stack import Stack
+from casebook.stack.link import worker_sources
 from casebook.worker.hunt.probes import run_reproducer
 from casebook.worker.hunt.source import input_lines, setting_lines, specs_of, word_for
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from casebook.hunt.faults import FLOATS, AxisEdge, Experiment, Fault, largest_tensor, place_in_output, tensor_specs
 from casebook.hunt.watching import DEVICE_ERROR
-from casebook.safeguards import NO_REPLAY, doubt_about_fault
+from casebook.notebook.safeguards import NO_REPLAY, doubt_about_fault
 from casebook.search import Rate, Search, runs_to_rule_out, search
 from casebook.stack import Outcome, Stack
 from casebook.terminal import progress

@@ -7,8 +7,7 @@ from typing import Any
 
 from casebook.hunt.faults import Fault, spell_sizes
 from casebook.hunt.watching import Watched
-from casebook.records import Operators, StackFacts
-from casebook.terminal import emulator_lines
+from casebook.runs.records import Operators, StackFacts, emulator_lines
 from casebook.worker.hunt.ledger import ON_CPU
 
 _MOST_LINES = 12

@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+# Stored in every run. Raise it when a verdict on the same numbers may change, which makes older runs stale.
+VERSION = 1
 # Exact in fp32, fp16 and bf16, and no likely answer.
 UNWRITTEN = -28672.0
 # AMD's kernels sum in other orders than those that the bound was measured on.

@@ -77,7 +77,9 @@ def inputs():
 def _assembly(row, scalar, lanes, rdna4):
     code, bits = row.code, row.types[0][1:]
     if code.startswith("ATOMIC"):
-        code = f"global_store_b{bits} P, X, off; global_atomic_{code[7:]} P, Y, off; global_load_b{bits} D, P, off; WAIT"
+        code = (
+            f"global_store_b{bits} P, X, off; global_atomic_{code[7:]} P, Y, off; global_load_b{bits} D, P, off; WAIT"
+        )
     elif code.startswith("SAVING"):
         saved, exec_mask = ("s40", "exec_lo") if bits == "32" else ("s[40:41]", "exec")
         code = f"s_mov_b{bits} {exec_mask}, Y; s_{code[7:]} {saved}, X; s_mov_b{bits} D, {exec_mask}"

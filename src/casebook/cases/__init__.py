@@ -1,0 +1,41 @@
+"""A case's declared facts and parameters, and the errors that lead to it."""
+
+from casebook.cases.facts import (
+    NAME_PATTERN,
+    Case,
+    Limits,
+    Link,
+    Message,
+    Report,
+    Scope,
+    Sign,
+    Source,
+    Standing,
+    VersionRange,
+    all_cases,
+    find_case,
+    first_complaint,
+    load_case,
+    read_text,
+    release_of,
+)
+
+__all__ = [
+    "NAME_PATTERN",
+    "Case",
+    "Limits",
+    "Link",
+    "Message",
+    "Report",
+    "Scope",
+    "Sign",
+    "Source",
+    "Standing",
+    "VersionRange",
+    "all_cases",
+    "find_case",
+    "first_complaint",
+    "load_case",
+    "read_text",
+    "release_of",
+]

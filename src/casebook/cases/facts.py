@@ -1,0 +1,198 @@
+"""The cases: each is a notebook `NAME.py`, with its facts in `NAME.toml` beside it."""
+
+import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from casebook.problems import CasebookError, did_you_mean
+from casebook.project import ROOT
+from casebook.worker.text import decode_text
+
+NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
+
+Standing = Literal["affected", "fixed", "not affected", "untested"]
+
+
+@cache
+def _within(version: Version, versions: str) -> bool:
+    return version in SpecifierSet(versions)
+
+
+def _valid_range(text: str) -> str:
+    SpecifierSet(text)
+    return text
+
+
+Link = Annotated[str, Field(pattern=r"^https://[^\s<>\"]+$")]
+VersionRange = Annotated[str, AfterValidator(_valid_range)]
+
+
+@cache
+def release_of(text: str | None) -> Version | None:
+    """The leading numbers of a version, which is all that nightlies and vendor builds have in common."""
+    numbers = re.match(r"\d{1,9}(\.\d{1,9})*", text or "")
+    return Version(numbers[0]) if numbers else None
+
+
+class _Facts(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Source(_Facts):
+    title: str
+    url: Link
+
+
+class Report(_Facts):
+    """What an upstream thread says of one stack. An empty field means that the thread does not say."""
+
+    url: Link
+    verdict: Literal["reproduced", "clean"]
+    arch: str = ""
+    rocm: str = ""
+    note: str = ""
+
+
+class Message(_Facts):
+    """An entry of the error index. It matches text with any of `strings` and all of `also`."""
+
+    id: str = Field(pattern=NAME_PATTERN)
+    strings: list[str] = Field(min_length=1)
+    also: list[str] = []
+    meaning: str
+    fix: str
+    source: Link
+    harmless: bool = False
+
+
+class Scope(_Facts):
+    """The stacks that upstream ties the fault to."""
+
+    archs: list[str] = []  # empty: not tied to an architecture
+    rocm: VersionRange | list[VersionRange] | None = None  # releases known to have it; None: unknown; "": any
+    fixed_rocm: str | None = None
+    packages: dict[str, VersionRange] = {}  # for a fault that lives in a framework's build
+
+    def has_release(self, release: Version) -> bool:
+        ranges = [self.rocm] if isinstance(self.rocm, str) else self.rocm or []
+        return any(_within(release, versions) for versions in ranges)
+
+
+class EmulatorNeeds(_Facts):
+    """Declared by a case that the emulator can run."""
+
+    libraries: list[Literal["hipblaslt", "rocblas", "miopen", "rocsolver"]] = Field(min_length=1)
+
+
+class Sign(_Facts):
+    """How `casebook hunt` knows this fault."""
+
+    operators: list[str] = []
+    dtypes: list[str] = []
+    last_good: int | None = None
+
+
+class Limits(_Facts):
+    """The values that a parameter may take, beyond having its default's type."""
+
+    min: float | None = None
+    max: float | None = None
+    choices: list[str | int] = []
+
+
+class Case(_Facts):
+    name: str = Field(pattern=NAME_PATTERN)
+    notebook: Path
+    title: str
+    revision: int = Field(default=1, ge=1)  # raised when a check changes its meaning, which makes stored runs stale
+    # A "mistake" is the caller's, and a "lesson" is a first model: neither is a ROCm fault.
+    kind: Literal["fault", "mistake", "lesson"] = "fault"
+    symptom: str = ""
+    affected: str = ""
+    fixed_in: str = ""
+    workaround: str = ""
+    silent: bool = False  # it gives wrong results and prints nothing
+    beyond_emulators: str = ""  # why a pass on an emulator proves nothing, as with a race, a hang or a slowdown
+    scope: Scope = Scope()
+    hunt: Sign = Sign()
+    emulator: EmulatorNeeds | None = None
+    reports: list[Report] = []
+    sources: list[Source] = []
+    message_ids: list[str] = []  # entries of the shared error index that lead here
+    messages: list[Message] = []  # entries that this case adds to it
+    parameters: dict[str, Limits] = {}
+
+    def standing(self, arch: str | None, rocm: str | None, packages: dict[str, str] | None = None) -> Standing:
+        """What upstream's reports mean for a stack. Whatever they do not cover is "untested"."""
+        arch = (arch or "").split(":")[0]
+        release = release_of(rocm)
+        if self.kind != "fault":
+            return "not affected"
+        if release and (fixed := release_of(self.scope.fixed_rocm)) and release >= fixed:
+            return "fixed"
+        if self.scope.archs and arch not in self.scope.archs:
+            cleared = any(report.arch == arch and report.verdict == "clean" for report in self.reports)
+            return "not affected" if arch and cleared else "untested"
+        for name, versions in self.scope.packages.items():
+            if (version := release_of((packages or {}).get(name))) and _within(version, versions):
+                return "affected"
+        if release and self.scope.has_release(release):
+            return "affected"
+        return "untested"
+
+
+def load_case(notebook: Path) -> Case:
+    facts_file = notebook.with_suffix(".toml")
+    try:
+        facts = tomllib.loads(read_text(facts_file)) if facts_file.exists() else {"title": notebook.stem}
+        return Case.model_validate({**facts, "name": notebook.stem, "notebook": notebook.resolve()})
+    except tomllib.TOMLDecodeError as error:
+        raise CasebookError(f"{facts_file} is not valid TOML: {error}") from None
+    except ValidationError as error:
+        raise CasebookError(f"{facts_file}: {first_complaint(error)}") from None
+
+
+def all_cases() -> list[Case]:
+    """The book's cases, and those of a `notebooks` folder here, which win on a shared name."""
+    notebooks = {path.stem: path for path in (ROOT / "notebooks").glob("*.py")}
+    notebooks |= {path.stem: path for path in Path("notebooks").glob("*.py") if _is_case(path)}
+    return [load_case(notebooks[name]) for name in sorted(notebooks)]
+
+
+def _is_case(notebook: Path) -> bool:
+    """Another project may keep a script and its settings in a `notebooks` folder too, but it opens no case."""
+    try:
+        return notebook.with_suffix(".toml").is_file() and "open_case" in decode_text(notebook.read_bytes(), "ignore")
+    except OSError:
+        return False
+
+
+def find_case(name_or_path: str) -> Case:
+    if name_or_path.endswith(".py"):
+        if not Path(name_or_path).is_file():
+            raise CasebookError(f'There is no notebook "{name_or_path}".')
+        return load_case(Path(name_or_path))
+    cases = {case.name: case for case in all_cases()}
+    if name_or_path not in cases:
+        raise CasebookError(f'There is no case "{name_or_path}". {did_you_mean(name_or_path, list(cases))}')
+    return cases[name_or_path]
+
+
+def read_text(path: Path) -> str:
+    """A text file, however an editor or PowerShell saved it."""
+    try:
+        return decode_text(path.read_bytes())
+    except UnicodeDecodeError:
+        raise CasebookError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
+
+
+def first_complaint(error: ValidationError) -> str:
+    complaint = error.errors()[0]
+    place = ".".join(map(str, complaint["loc"]))
+    return f"{place}: {complaint['msg']}" if place else complaint["msg"]

@@ -1,0 +1,95 @@
+"""A notebook's parameters: what it declares, and whether a value suits it. papermill itself only warns."""
+
+import ast
+import hashlib
+import math
+from typing import Any
+
+from casebook.cases.facts import Case, Limits, read_text
+from casebook.problems import CasebookError, did_you_mean
+
+_COMMON_LIMITS = {"timeout": Limits(min=0.1), "seed": Limits(min=0, max=2**31 - 1)}
+_SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def read_notebook(case: Case) -> Any:
+    import jupytext
+
+    return jupytext.reads(read_text(case.notebook), fmt="py:percent")
+
+
+def code_digest(*sources: str) -> str:
+    """The same for two pieces of code that differ only in blank lines and lines of comment."""
+    lines = [line.rstrip() for source in sources for line in source.splitlines()]
+    code = "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+    return hashlib.sha256(code.encode()).hexdigest()[:16]
+
+
+def notebook_digest(notebook: Any) -> str:
+    return code_digest(*(cell.source for cell in notebook.cells if cell.cell_type == "code"))
+
+
+def declared_parameters(case: Case) -> dict[str, Any]:
+    cells = [cell for cell in read_notebook(case).cells if "parameters" in cell.metadata.get("tags", [])]
+    defaults = {}
+    try:
+        for statement in ast.parse(cells[0].source).body if cells else []:
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    defaults[name] = ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        raise CasebookError(f"{case.notebook}: its parameters cell may hold only lines like `width = 1920`.") from None
+    return defaults
+
+
+def assign_parameters(cases: list[Case], assignments: list[str]) -> dict[str, dict[str, Any]]:
+    """Each case's share of the `NAME=VALUE` pairs, typed and checked."""
+    declared = {case.name: declared_parameters(case) for case in cases}
+    chosen: dict[str, dict[str, Any]] = {case.name: {} for case in cases}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise CasebookError(f'The parameter "{assignment}" has no value. Write -p NAME=VALUE.')
+        takers = [case for case in cases if name in declared[case.name]]
+        if not takers:
+            owner = f"{cases[0].name} has no" if len(cases) == 1 else "No case has a"
+            known = sorted({known for defaults in declared.values() for known in defaults})
+            raise CasebookError(f'{owner} parameter "{name}". {did_you_mean(name, known)}')
+        for case in takers:
+            default = declared[case.name][name]
+            chosen[case.name][name] = value = _parse(text, default)
+            check_value(case, name, value, default)
+    return chosen
+
+
+def check_value(case: Case, name: str, value: Any, default: Any) -> None:
+    limits = case.parameters.get(name) or _COMMON_LIMITS.get(name) or Limits()
+    kinds: dict[type, tuple[str, tuple[type, ...]]] = {
+        bool: ("true or false", (bool,)),
+        int: ("a whole number", (int,)),
+        float: ("a number", (int, float)),
+        str: ("text", (str,)),
+        list: ("a list such as [1, 2]", (list,)),
+    }
+    need, types = kinds.get(type(default), ("", (type(value),)))
+    if type(value) in types and not (isinstance(value, float) and not math.isfinite(value)):
+        if limits.choices and value not in limits.choices:
+            need = f"one of {', '.join(map(str, limits.choices))}"
+        elif limits.min is not None and isinstance(value, int | float) and value < limits.min:
+            need = f"at least {limits.min:.15g}"
+        elif limits.max is not None and isinstance(value, int | float) and value > limits.max:
+            need = f"at most {limits.max:.15g}"
+        else:
+            return
+    raise CasebookError(f'{case.name}: the parameter {name} must be {need}, not "{value}".')
+
+
+def _parse(text: str, default: Any) -> Any:
+    if isinstance(default, str):
+        return text
+    if isinstance(default, bool):
+        return _SWITCHES.get(text.lower(), text)
+    try:
+        return ast.literal_eval(text.strip())
+    except (SyntaxError, ValueError):
+        return text

@@ -1,0 +1,52 @@
+"""Gathers the commands, and turns their errors into one line and exit status 2."""
+
+import atexit
+import gc
+import importlib
+import pkgutil
+import signal
+import sys
+
+import typer
+
+from casebook.cli import commands
+from casebook.problems import CasebookError
+from casebook.terminal import plain
+
+app = typer.Typer(
+    help="Reproduce, find and explain ROCm machine-learning faults.\n\n"
+    "Exit status: 0 nothing wrong was found, 1 something was found, 2 the job could not be done.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _group() -> None:
+    pass
+
+
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.command(_module.name)(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
+
+
+def main() -> None:
+    # Start-up is most of a quick command's time, and the last collection of all that was imported is a tenth of it.
+    atexit.register(gc.freeze)
+    # A polite kill cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="casebook", standalone_mode=False))
+    except (CasebookError, OSError) as error:
+        message = str(error)
+    except Exception as error:
+        # typer carries its own copy of click, whose usage errors it does not export.
+        if not hasattr(error, "format_message"):
+            raise
+        message = f"{error.format_message().rstrip('.')}. See --help."
+    print("casebook:", plain(" ".join(message.splitlines())), file=sys.stderr)
+    sys.exit(2)

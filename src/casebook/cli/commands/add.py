@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from casebook.cli.options import Results
+
+
+def command(
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run: a folder or a zip.")],
+    results: Results = Path("results"),
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and show it, and write nothing.")] = False,
+) -> None:
+    """Check a run, show what it holds, and publish it into results/."""
+    from casebook.cli.run_table import print_run
+    from casebook.runs.publishing import check_run, destination, opened_run, outdated_by, publish
+    from casebook.terminal import plain
+
+    with opened_run(path) as run:
+        size = check_run(run)
+        print_run(run)
+        stack = run.stack
+        packages = ", ".join(f"{name} {version}" for name, version in stack.packages.items())
+        print(plain(f"Started {run.header.started:%Y-%m-%d}; {stack.system}, Python {stack.python}; {packages}."))
+        print(f"With its executed notebooks it takes {size / 10**6:.1f} MB.")
+        for old in outdated_by(run, results):
+            print(f"It replaces {old.folder}.")
+        if destination(run, results).exists():
+            print(f"It is already published, as {destination(run, results)}.")
+        elif dry_run:
+            print(f"It is fit to publish, as {destination(run, results)}.")
+        else:
+            print(f"Published as {publish(run, results)}. Commit that folder to share it.")

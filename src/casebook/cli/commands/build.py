@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    results: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Use only the runs here. Default: published and local runs.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the site goes.")] = Path("_build/html"),
+) -> None:
+    """Build the book from stored runs. It needs no GPU and no network, and executes no case."""
+    from casebook.problems import CasebookError
+    from casebook.project import ROOT
+    from casebook.runs.store import LOCAL_RUNS
+    from casebook.site.building import build_book
+    from casebook.terminal import progress
+
+    if results and not results.is_dir():
+        raise CasebookError(f'There is no folder of runs "{results}".')
+    if results and (results / "run.json").exists():
+        raise CasebookError(f"{results} is one run. Give --results the folder that holds it.")
+    folders = [results] if results else [ROOT / "results", Path("results"), LOCAL_RUNS]
+    for complaint in build_book(list(dict.fromkeys(folder.resolve() for folder in folders)), out.resolve()):
+        progress(f"Left out: {complaint}")
+    print(f"The book is at {out.resolve() / 'index.html'}")

@@ -1,0 +1,61 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from casebook.cli.options import AsJson, Python
+from casebook.problems import CasebookError
+
+
+def command(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE | -]", help="A log, a traceback or a tool's output. - reads stdin.")
+    ] = None,
+    python: Python = None,
+    timeout: Annotated[int, typer.Option(min=1, metavar="SECONDS", help="How long each framework may take.")] = 120,
+    as_json: AsJson = False,
+) -> None:
+    """Say what is wrong with this machine, or with a paste."""
+    from casebook.cases import all_cases
+    from casebook.terminal import print_json
+
+    if file is None:
+        from casebook.doctor.from_machine import diagnose_machine
+
+        report = diagnose_machine(python, all_cases(), timeout)
+    elif python is not None:
+        raise CasebookError("Give a paste or --python, not both.")
+    else:
+        from casebook.doctor.from_paste import diagnose_paste
+
+        report = diagnose_paste(_read(file), all_cases())
+    if as_json:
+        print_json(report.as_json())
+    elif report.understood:
+        print(report.as_text())
+    if not report.understood:
+        note = report.notes[0]
+        raise CasebookError(f"{note.summary.rstrip('.')}{f': {note.message}' if note.message else ''}. {note.fix}")
+    raise typer.Exit(1 if report.problems else 0)
+
+
+def _read(file: str) -> str:
+    from casebook.cases.pasted_text import LIMIT_BYTES, decode
+
+    name = "Standard input" if file == "-" else file
+    if file == "-":
+        if sys.stdin.isatty():
+            print("Paste the text, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
+        data = sys.stdin.buffer.read(LIMIT_BYTES + 1)
+    else:
+        try:
+            with Path(file).open("rb") as stream:
+                data = stream.read(LIMIT_BYTES + 1)
+        except OSError as error:
+            hint = " To pass a message itself: echo 'MESSAGE' | casebook doctor -" * (" " in file)
+            raise CasebookError(f'"{file[:200]}" cannot be read: {error.strerror}.{hint}') from None
+    text = decode(data, name)
+    if not text or text.isspace():
+        raise CasebookError(f"{name} is empty. Errors go to standard error, so capture them with 2>&1.")
+    return text

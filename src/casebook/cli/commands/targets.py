@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from casebook.cli.options import AsJson
+from casebook.terminal import print_json
+
+
+def command(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A library, wheel, .deb, tarball, folder or whole environment.")
+    ],
+    need: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GFX", help="Name the files with no code for this GPU, such as gfx1100. Repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the AMD GPUs that each file has code for, and name the files that lack yours."""
+    from casebook.targets import parse_gpu, report, scan
+
+    gpus = list(dict.fromkeys(parse_gpu(gpu) for text in need or [] for gpu in text.replace(";", ",").split(",")))
+    inventory = scan(path)
+    for file in inventory.unreadable:
+        typer.echo(_printable(f"casebook: {file.path} {file.reason}"), err=True)
+    nothing_read = inventory.unreadable and not inventory.files and inventory.examined <= len(inventory.unreadable)
+    if as_json:
+        print_json(report.as_json(inventory, gpus))
+    elif not nothing_read:
+        print("\n".join(map(_printable, report.as_lines(inventory, gpus))))
+    if nothing_read:
+        raise typer.Exit(2)
+    raise typer.Exit(1 if inventory.unreadable or any(inventory.missing(gpu) for gpu in gpus) else 0)
+
+
+def _printable(line: str) -> str:
+    """A file's name may hold newlines and terminal codes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

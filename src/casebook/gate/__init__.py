@@ -1,0 +1,1 @@
+"""Whether an upgrade is safe: `casebook compare` and `casebook bisect`."""

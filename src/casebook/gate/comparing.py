@@ -1,0 +1,127 @@
+"""What changed between two runs, and where in a list of releases it did."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from casebook.runs.records import INCIDENTAL, CaseRecord, Finding, StackFacts
+from casebook.runs.store import Run
+
+Kind = Literal["regressed", "fixed", "moved", "not_compared", "unchanged"]
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    case: str
+    check: str
+    detail: str
+    regression: bool = False  # also true of an edge that came nearer
+
+
+def compare_runs(old: Run, new: Run) -> list[Change]:
+    """Only checks that can blame a stack: a model or an old wheel says nothing of an upgrade."""
+    changes = []
+    for case in sorted({*old.cases, *new.cases}):
+        before, after = _checks(old.cases.get(case)), _checks(new.cases.get(case))
+        for check in {**before, **after}:
+            if check in before and check in after:
+                changes.append(_compare(before[check], after[check], old.cases[case], new.cases[case]))
+            else:
+                side, only = ("old", before[check]) if check in before else ("new", after[check])
+                changes.append(Change("not_compared", case, check, f"only the {side} run has it ({only.verdict})"))
+    return changes
+
+
+def stack_differences(old: StackFacts, new: StackFacts) -> dict[str, list[str | None]]:
+    before, after = _flat(old), _flat(new)
+    return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
+
+
+def caveat(old: StackFacts, new: StackFacts) -> str | None:
+    """What a reader must know before taking a change for a card's."""
+    if old.emulator and new.emulator:
+        return "Both stacks are emulated: AMD's kernels ran, but on no GPU."
+    if not (old.emulator or new.emulator):
+        return None
+    emulated, real = ("old", "new") if old.emulator else ("new", "old")
+    return (
+        f"The {emulated} stack is emulated and the {real} one is real hardware, "
+        "so a difference may come from the emulator and not from ROCm."
+    )
+
+
+def state_of(record: CaseRecord) -> dict[str, Any] | None:
+    """Each failing check with its edge, so empty for a healthy stack. None if the case was not decided."""
+    checks = _checks(record)
+    failing = {name: found.boundary for name, found in checks.items() if _fails(found)}
+    undecided = any(found.verdict == "inconclusive" and _fails(found) is None for found in checks.values())
+    return failing or (None if undecided or all(_fails(found) is None for found in checks.values()) else {})
+
+
+def first_change(count: int, state: Callable[[int], Any]) -> tuple[int, int] | None:
+    """Bisect positions 0 to count - 1 for the last that is as the first, and the first that is not.
+
+    A position whose state is None is stepped over, so the two need not be neighbours. Equal positions mean that
+    nothing changed; None, that fewer than two could be decided.
+    """
+    left = list(range(count))
+
+    def decided(order: Sequence[int]) -> tuple[int, Any] | None:
+        for position in order:
+            left.remove(position)
+            if (found := state(position)) is not None:
+                return position, found
+        return None
+
+    first, last = decided(left[:]), decided(left[::-1])
+    if not first or not last:
+        return None
+    if first[1] == last[1]:
+        return last[0], last[0]
+    same, changed = first[0], last[0]
+    while middle := decided(sorted((p for p in left if same < p < changed), key=lambda p: abs(2 * p - same - changed))):
+        same, changed = (middle[0], changed) if middle[1] == first[1] else (same, middle[0])
+    return same, changed
+
+
+def _flat(stack: StackFacts) -> dict[str, str | None]:
+    facts = stack.packages | stack.model_dump(exclude={"packages", "emulator"})
+    if emulator := stack.emulator:
+        facts |= {"emulator": emulator.name, "origin": emulator.origin, **emulator.libraries}
+    return facts
+
+
+def _checks(record: CaseRecord | None) -> dict[str, Finding]:
+    findings = record.findings if record else []
+    return {found.check: found for found in findings if found.tests_stack}
+
+
+def _fails(finding: Finding) -> bool | None:
+    if finding.verdict == "reproduced":
+        return True
+    return False if finding.verdict == "clean" or finding.measurements.get("passed") is True else None
+
+
+def _compare(old: Finding, new: Finding, old_case: CaseRecord, new_case: CaseRecord) -> Change:
+    note = " (the case or the oracle was revised between the runs)" if old_case.versions != new_case.versions else ""
+
+    def change(kind: Kind, detail: str, regression: bool = False) -> Change:
+        return Change(kind, new.case, new.check, detail + note, regression)
+
+    shared = (old_case.parameters.keys() & new_case.parameters.keys()) - INCIDENTAL
+    if differing := sorted(name for name in shared if old_case.parameters[name] != new_case.parameters[name]):
+        return change("not_compared", f"{old.verdict}, then {new.verdict}, but with another {', '.join(differing)}")
+    before, after = _fails(old), _fails(new)
+    if before is None or after is None:
+        return change("not_compared", f"{old.verdict}, then {new.verdict}: {(new if after is None else old).reason}")
+    if before and not after and (old.evidence, new.evidence) == ("device", "emulated"):
+        return change("not_compared", "it failed on hardware, and a pass on an emulator cannot show that it is fixed")
+    if before != after:
+        return change("regressed", new.reason, True) if after else change("fixed", f"it was: {old.reason}")
+    if old.boundary and new.boundary and old.boundary != new.boundary:
+        was, now = old.boundary.first_bad, new.boundary.first_bad
+        nearer = not isinstance(was, str) and not isinstance(now, str) and now < was
+        detail = f"first bad {new.boundary.axis}: {was}, then {now}" + ("; more sizes fail now" if nearer else "")
+        return change("moved", detail, nearer)
+    return change("unchanged", new.verdict)

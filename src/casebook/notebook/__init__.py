@@ -1,0 +1,1 @@
+"""What a chapter calls: checks, figures, reproducers and data."""

@@ -1,0 +1,304 @@
+"""What a notebook works with: its stacks, and one call each to show something or to record a finding."""
+
+import base64
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from IPython.display import display
+
+from casebook.cases import Case, find_case
+from casebook.cases.parameters import check_value, declared_parameters
+from casebook.emulator.starting import with_target
+from casebook.notebook import figures, launches
+from casebook.notebook.checks import Edge, Repeats, Ruling, Signature, failures_among, find_edge, is_wrong, rule_on
+from casebook.notebook.reproducer import make_reproducer
+from casebook.notebook.safeguards import NO_TIMING, doubt_about_fault, doubt_about_pass, doubt_about_work
+from casebook.runs import exhibits
+from casebook.runs.records import EMULATED, Evidence, Finding, StackFacts, Verdict, add_up
+from casebook.stack import Inspection, Outcome, Probe, Stack, inspect_stack
+from casebook.stack.relay import SHARED_PRELOAD, BorrowedLink
+
+
+def open_case(name: str, parameters: Mapping[str, Any]) -> "Chapter":
+    """Check the notebook's parameters (pass `globals()`), find its stack and show the answer box."""
+    context = json.loads(os.environ.get(exhibits.CONTEXT_VARIABLE, "{}"))
+    case = find_case(context.get("notebook") or (f"{name}.py" if Path(f"{name}.py").exists() else name))
+    for parameter, default in declared_parameters(case).items():
+        check_value(case, parameter, parameters.get(parameter, default), default)
+    python = context.get("python") or parameters.get("python") or None
+    found = Inspection(**context["stack"]) if context else inspect_stack(python, parameters.get("device", "auto"))
+    chapter = Chapter(case, python, found, parameters.get("timeout", 120), context.get("relay"))
+    answers = {"Symptom": case.symptom, "Affected": case.affected, "Fixed in": case.fixed_in}
+    answers |= {"Workaround": case.workaround, "This run": chapter.facts.label}
+    _show(exhibits.NotebookOnly(), "\n>\n".join(f"> **{label}.** {text}" for label, text in answers.items() if text))
+    return chapter
+
+
+class Chapter:
+    def __init__(
+        self, case: Case, python: str | None, found: Inspection, timeout: float, relay: list[str] | None
+    ) -> None:
+        self.facts = StackFacts(**found.facts)
+        self.device, self.gpus = found.devices[0], found.gpus
+        self.emulated = self.facts.emulator is not None
+        self.notebook = case.notebook
+        self._latest: list[Outcome] = []  # the emulated probes on which a notebook's own conclusion would rest
+        self._latest_recorded = False
+        self._case, self._python, self._timeout, self._relay = case, python, timeout, relay
+
+    def stack(self, *preload: str, environment: dict[str, str] | None = None) -> Stack:
+        """The stack under test, with these modules imported once for all its workers."""
+        link = BorrowedLink(self._relay) if self._relay and preload == SHARED_PRELOAD and not environment else None
+        return Stack(
+            self._python,
+            self.device,
+            preload=preload,
+            environment=environment,
+            timeout=self._timeout,
+            evidence=self.facts.evidence,
+            link=link,
+            on_outcome=self._note,
+        )
+
+    def twin(self, target: str) -> Stack | None:
+        """The same emulator and ROCm with another card, to show beside this one. None on any other stack."""
+        command = with_target(self._python or "", target)
+        return Stack(command, "cuda:0", timeout=self._timeout, evidence="emulated") if command else None
+
+    def workbench(self, *preload: str) -> Stack:
+        """The book's own Python, for examining ROCm software without a GPU. Its outcomes are `artifact` evidence."""
+        return Stack(preload=preload, timeout=self._timeout, evidence="artifact")
+
+    def record(
+        self,
+        check: str,
+        result: Outcome | Edge | Repeats,
+        *,
+        signature: Signature = is_wrong,
+        out_of_reach: str = "",
+        blames_stack: bool | None = None,
+        control: Outcome | None = None,
+        **measurements: Any,
+    ) -> None:
+        """Record the verdict that a result earns. `out_of_reach` says why a pass would prove nothing, if so.
+
+        On an emulator a fault counts only beside a `control` that is right. A search has its own.
+        """
+        ruling = rule_on(result, signature) if isinstance(result, Outcome) else result.ruling()
+        outcomes = [result] if isinstance(result, Outcome) else result.outcomes
+        if result.evidence == "emulated":
+            ruling = ruling.doubted(self._doubt(ruling.verdict, result, outcomes, control))
+        if ruling.verdict == "clean" and out_of_reach:
+            measurements["passed"] = True  # lets `compare` see a later failure at the same sizes
+            ruling = ruling.doubted(out_of_reach)
+        self._record(check, result.evidence, ruling, blames_stack, measurements, outcomes)
+
+    def search(
+        self,
+        check: str,
+        probe: Probe,
+        axis: str,
+        values: Sequence[Any],
+        /,
+        *,
+        out_of_reach: str = "",
+        **options: Any,
+    ) -> Edge:
+        """Run `find_edge` with these options, show the search and record it."""
+        edge = find_edge(probe, axis, values, **options)
+        self.show_search(edge)
+        self.record(check, edge, out_of_reach=out_of_reach)
+        return edge
+
+    def try_workarounds(
+        self, probe: Probe, workarounds: Mapping[str, Mapping[str, Any]], caption: str, /, *, on: Stack, **fixed: Any
+    ) -> None:
+        """Run `probe` once for each `{name: the arguments that it changes}`, and show the outcomes."""
+        tried = {name: on.probe(probe, **{**fixed, **changes}) for name, changes in workarounds.items()}
+        self.table([{"workaround": name, "result": outcome} for name, outcome in tried.items()], caption)
+
+    def conclude(
+        self,
+        check: str,
+        evidence: Evidence,
+        verdict: Verdict,
+        reason: str,
+        *,
+        control: Outcome | None = None,
+        **measurements: Any,
+    ) -> None:
+        """Record a verdict that the notebook worked out itself. On an emulator the latest probes must bear it out."""
+        ruling, outcomes = Ruling(verdict, reason), self._latest
+        if self._own(evidence) == "emulated" and verdict in ("clean", "reproduced"):
+            ruling = ruling.doubted(doubt_about_work(verdict == "clean", outcomes, control, self._case))
+        self._record(check, self._own(evidence), ruling, None, measurements, outcomes)
+
+    def say(self, text: str, *, evidence: Evidence | None = None) -> None:
+        """Show a sentence that was computed, as one with a number in it must be."""
+        evidence = self._own(evidence)
+        _show(exhibits.Sentence(text=text, evidence=evidence), _labelled(text, evidence))
+
+    def table(self, rows: Iterable[Mapping[str, Any]], caption: str, *, evidence: Evidence | None = None) -> None:
+        """Show rows of `{column: value}`. An outcome shows as its status and reason."""
+        rows = list(rows)
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        cells = [[_cell(row.get(column)) for column in columns] for row in rows]
+        evidence = self._own(evidence) or _evidence_of(value for row in rows for value in row.values())
+        lines = [columns, ["---"] * len(columns), *cells]
+        grid = "\n".join(
+            "| " + " | ".join(" ".join(c.split()).replace("|", "\\|") for c in line) + " |" for line in lines
+        )
+        table = exhibits.Table(caption=caption, columns=columns, rows=cells, evidence=evidence)
+        _show(table, f"{_labelled(caption, evidence)}\n\n{grid}")
+
+    def figure(
+        self, draw: Callable[..., Any], *inputs: Any, caption: str, alt: str, evidence: Evidence | None = None
+    ) -> None:
+        """Show `draw(*inputs)`. An outcome is passed as its value; if it has none, its reason is shown instead."""
+        evidence = self._own(evidence) or _evidence_of(inputs)
+        for outcome in inputs:
+            if isinstance(outcome, Outcome) and not outcome.finished:
+                self.say(f"No figure here: {outcome.reason}.", evidence=evidence)
+                return
+        drawn = draw(*(value.value if isinstance(value, Outcome) else value for value in inputs))
+        metadata = {exhibits.METADATA_KEY: exhibits.Figure(caption=caption, alt=alt, evidence=evidence).model_dump()}
+        png = base64.b64encode(figures.as_png(drawn)).decode()
+        display({"image/png": png, "text/plain": alt}, metadata=metadata, raw=True)
+        _show(exhibits.NotebookOnly(), _labelled(caption, evidence))
+
+    def show_diff(self, outcome: Outcome, subject: str) -> None:
+        """Show an outcome's "picture", "reference" and "difference" side by side."""
+        alt = f"Three panels for {subject}: the result, the reference and their difference. {_sentence(outcome.reason)}"
+        self.figure(figures.draw_diff, outcome, caption=f"{_sentence(subject)} {_sentence(outcome.reason)}", alt=alt)
+
+    def show_search(self, edge: Edge) -> None:
+        """Show each probe of a search."""
+        if edge.outcomes[0].status == "skipped":
+            self.say(f"No search here: {edge.outcomes[0].reason}.", evidence=_evidence_of([edge]))
+            return
+        found = "None fails." if edge.first_bad is None else f"The first value to fail is {_cell(edge.first_bad)}."
+        caption = f"The search along {edge.axis}, in {len(edge.search.trials)} probes. {found}"
+        self.figure(figures.draw_search, edge, caption=caption, alt=f"A plot of each probe in order. {caption}")
+
+    def show_launches(
+        self, outcomes: Mapping[str, Outcome], caption: str, describe: Callable[[str], str] = str
+    ) -> None:
+        """Show each outcome's largest launch, where the emulator saw one. `describe` shortens a kernel's name."""
+        if rows := launches.launch_rows(outcomes, describe):
+            self.table(rows, caption, evidence="emulated")
+
+    def show_id_reads(self, outcome: Outcome) -> None:
+        """Show the instructions with which the largest launch of an emulated gfx12 read its place in the grid."""
+        if rows := launches.id_read_rows(outcome):
+            caption = "From the kernel's own machine code: every instruction that read the workgroup's position."
+            self.table(rows, caption, evidence="emulated")
+
+    def reproducer(self, probe: Probe, *calls: dict[str, Any], name: str = "") -> str:
+        """Offer `probe` as a stand-alone script that calls it with each set of arguments, and return the script."""
+        filename = f"reproduce_{name or self._case.name}.py".replace("-", "_")
+        script = make_reproducer(filename, probe, list(calls) or [{}])
+        source = script.source
+        link = f"data:text/x-python;base64,{base64.b64encode(source.encode()).decode()}"
+        data = {"text/html": f'<a download="{filename}" href="{link}">Download {filename}</a>', "text/plain": filename}
+        metadata = {exhibits.METADATA_KEY: script.model_dump()}
+        display(data, metadata=metadata, raw=True)
+        return _Quiet(source)
+
+    def _own(self, evidence: Evidence | None) -> Evidence | None:
+        """A notebook says "device" for what its stack did, and that stack may be emulated."""
+        return self.facts.evidence if evidence == "device" else evidence
+
+    def _note(self, outcome: Outcome) -> None:
+        if outcome.evidence == "emulated":
+            earlier = [] if self._latest_recorded else self._latest
+            self._latest, self._latest_recorded = [*earlier, replace(outcome, value=None)], False
+
+    def _doubt(
+        self, verdict: Verdict, result: Outcome | Edge | Repeats, outcomes: list[Outcome], control: Outcome | None
+    ) -> str:
+        if verdict == "clean":
+            return doubt_about_pass(outcomes, self._case) or (NO_TIMING if isinstance(result, Repeats) else "")
+        if verdict != "reproduced":
+            return ""
+        controls = [control] if control else []
+        if isinstance(result, Outcome):
+            return doubt_about_fault(result, controls)
+        if isinstance(result, Edge) and result.last_good is not None:
+            controls += outcomes
+        return doubt_about_fault(failures_among(outcomes, result.signature)[-1], controls)
+
+    def _record(
+        self,
+        check: str,
+        evidence: Any,
+        ruling: Ruling,
+        blames_stack: bool | None,
+        measurements: dict[str, Any],
+        outcomes: list[Outcome],
+    ) -> None:
+        if evidence in ("device", "emulated"):
+            if evidence != self.facts.evidence:
+                raise ValueError(f"A run on {self.facts.label} cannot record {evidence} evidence.")
+            self._latest_recorded = True
+        # NumPy's numbers become Python's, and those that JSON lacks become text.
+        text = json.dumps(ruling.measurements | measurements, default=lambda value: value.tolist())
+        finding = Finding(
+            case=self._case.name,
+            check=check,
+            evidence=evidence,
+            verdict=ruling.verdict,
+            reason=ruling.reason[:3000],
+            boundary=ruling.boundary,
+            measurements=json.loads(text, parse_constant=str),
+            blames_stack=self._case.kind != "mistake" if blames_stack is None else blames_stack,
+            operators=add_up(outcome.activity for outcome in outcomes) if evidence == "emulated" else None,
+        )
+        _show(
+            exhibits.Recorded(finding=finding), _labelled(f"{check}: **{finding.verdict}**. {finding.reason}", evidence)
+        )
+
+
+class _Quiet(str):
+    """A string that a notebook does not echo when it ends a cell."""
+
+    def _ipython_display_(self) -> None:
+        pass
+
+
+def _show(exhibit: exhibits.Exhibit, markdown: str) -> None:
+    metadata = {exhibits.METADATA_KEY: exhibit.model_dump(mode="json")}
+    display({"text/markdown": markdown, "text/plain": markdown}, metadata=metadata, raw=True)
+
+
+def _labelled(text: str, evidence: str | None) -> str:
+    return f"`{EMULATED if evidence == 'emulated' else evidence}` {text}" if evidence else text
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:].rstrip(".") + "."
+
+
+def _evidence_of(values: Iterable[Any]) -> Any:
+    kinds = {value.evidence for value in values if isinstance(value, Outcome | Edge | Repeats)}
+    if len(kinds) > 1:
+        raise ValueError(f"This mixes {' and '.join(sorted(kinds))} evidence. Show each kind by itself.")
+    return kinds.pop() if kinds else None
+
+
+def _cell(value: Any) -> str:
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, Outcome):
+        if value.finished:
+            idle = value.evidence == "emulated" and value.activity and not value.activity.ran_a_kernel
+            where = " (on the CPU: no AMD kernel ran)" if idle else ""
+            return f"{'✓' if value.ok else '✗'} {value.reason if value.detail or not value.ok else 'right'}{where}"
+        return f"skipped: {value.reason}" if value.status == "skipped" else value.reason
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)

@@ -1,0 +1,167 @@
+"""Searches and repeats of a probe in a stack, and the verdicts that their outcomes earn."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from casebook.runs.records import Boundary, Verdict
+from casebook.search import Rate, Search, machine_terms, search
+from casebook.stack import Outcome, Probe, Stack
+
+Signature = Callable[[Outcome], bool]
+
+
+def is_wrong(outcome: Outcome) -> bool:
+    return outcome.status == "wrong"
+
+
+def is_wrong_or_crashed(outcome: Outcome) -> bool:
+    return outcome.status in ("wrong", "crashed")
+
+
+@dataclass(frozen=True)
+class Ruling:
+    verdict: Verdict
+    reason: str
+    boundary: Boundary | None = None
+    measurements: dict[str, Any] = field(default_factory=dict)
+
+    def doubted(self, doubt: str) -> "Ruling":
+        """Inconclusive, if there is a doubt."""
+        return Ruling("inconclusive", f"{self.reason}, but {doubt}", None, self.measurements) if doubt else self
+
+
+def _undecided(outcome: Outcome) -> Ruling:
+    return Ruling("skipped" if outcome.status == "skipped" else "inconclusive", outcome.reason)
+
+
+def _fails(outcome: Outcome, signature: Signature) -> bool | None:
+    if outcome.status not in ("skipped", "unsupported", "lost") and signature(outcome):
+        return True
+    return False if outcome.ok else None
+
+
+def failures_among(outcomes: Sequence[Outcome], signature: Signature) -> list[Outcome]:
+    return [outcome for outcome in outcomes if _fails(outcome, signature)]
+
+
+def rule_on(outcome: Outcome, signature: Signature) -> Ruling:
+    failed = _fails(outcome, signature)
+    if failed is None:
+        return _undecided(outcome)
+    numbers = outcome.value if isinstance(outcome.value, dict) else {}
+    measurements = {name: value for name, value in numbers.items() if type(value) in (int, float)}
+    if not failed:
+        return Ruling("clean", outcome.reason, None, measurements)
+    if outcome.again and not _fails(second := outcome.again(), signature):
+        return Ruling("inconclusive", f"{outcome.reason}; but in a fresh process: {second.reason}", None, measurements)
+    return Ruling("reproduced", outcome.reason, None, measurements)
+
+
+@dataclass(frozen=True)
+class Edge:
+    axis: str
+    evidence: str
+    search: Search
+    outcomes: list[Outcome]
+    signature: Signature
+
+    @property
+    def last_good(self) -> Any:
+        return self.search.last_good
+
+    @property
+    def first_bad(self) -> Any:
+        return self.search.first_bad
+
+    def ruling(self) -> Ruling:
+        found = self.search
+        failures = failures_among(self.outcomes, self.signature)
+        obstacle = next((outcome for outcome in self.outcomes if _fails(outcome, self.signature) is None), None)
+        measurements: dict[str, Any] = {"probes": len(self.outcomes)}
+        if found.other_edges:
+            measurements["other_edges"] = found.other_edges
+        if not failures:
+            if obstacle:
+                ruling = _undecided(obstacle)
+                where = "" if obstacle.status == "skipped" else f"at {self._at(found.trials[-1].value)}: "
+                return Ruling(ruling.verdict, where + ruling.reason, None, measurements)
+            reason = f"right at all {len(found.trials)} values tried, up to {self._at(found.trials[-1].value)}"
+            return Ruling("clean", reason, None, measurements)
+        sign = failures[-1].reason
+        if found.last_good is None and failures[-1].status == "crashed" and self.signature is is_wrong_or_crashed:
+            return Ruling("inconclusive", f"even {self._at(found.first_bad)} fails: {sign}", None, measurements)
+        if found.rate and not found.exact:
+            reason = f"it comes and goes, so no edge is exact. At {self._at(found.first_bad)}, {found.rate}"
+            return Ruling("reproduced" if found.rate.failures else "inconclusive", reason, None, measurements)
+        if not found.exact:
+            # The fault stands if a fresh process showed it, though something else hid its edge.
+            verdict: Verdict = "reproduced" if found.trials[-1].failed else "inconclusive"
+            reason = f"fails at {self._at(found.first_bad)} ({sign}), but the search was cut short"
+            return Ruling(verdict, f"{reason}: {obstacle.reason}" if obstacle else reason, None, measurements)
+        terms = machine_terms(found.last_good) if isinstance(found.last_good, int) else []
+        good = "" if found.last_good is None else f"right at {self._at(found.last_good)}"
+        good += f" ({', '.join(terms)})" if terms else ""
+        reason = f"{good}{'; ' if good else ''}fails at {self._at(found.first_bad)}: {sign}"
+        reason += f". It comes and goes: {found.rate}" if found.rate else ""
+        boundary = Boundary(axis=self.axis, last_good=found.last_good, first_bad=found.first_bad)
+        return Ruling("reproduced", reason, boundary, measurements)
+
+    def _at(self, value: Any) -> str:
+        return f"{self.axis} = {value:,}" if isinstance(value, int) else f"{self.axis} = {value}"
+
+
+def find_edge(
+    probe: Probe,
+    axis: str,
+    values: Sequence[Any],
+    /,
+    *,
+    on: Stack,
+    signature: Signature = is_wrong,
+    scan: bool = True,
+    repeats: int = 1,
+    **fixed: Any,
+) -> Edge:
+    """The first of `values` at which `probe`, given it as its argument `axis`, shows the fault's signature."""
+    outcomes = []
+
+    def test(value: Any, fresh: bool) -> bool | None:
+        outcomes.append(on.probe(probe, fresh=fresh, **fixed, **{axis: value}))
+        return _fails(outcomes[-1], signature)
+
+    found = search(values, test, scan=scan, repeats=repeats)
+    return Edge(axis, on.evidence, found, outcomes, signature)
+
+
+@dataclass(frozen=True)
+class Repeats:
+    evidence: str
+    outcomes: list[Outcome]
+    signature: Signature
+
+    @property
+    def rate(self) -> Rate:
+        results = [_fails(outcome, self.signature) for outcome in self.outcomes]
+        return Rate(results.count(True), len(results) - results.count(None))
+
+    def ruling(self) -> Ruling:
+        rate = self.rate
+        measurements = {"failures": rate.failures, "runs": rate.runs, "interval": rate.interval}
+        if rate.failures > 1:  # a worker is replaced after a failure, so the second was in another process
+            return Ruling("reproduced", str(rate), None, measurements)
+        if rate.failures:
+            return Ruling("inconclusive", f"{rate}, and one failure is not confirmed", None, measurements)
+        if rate.runs < len(self.outcomes):
+            return _undecided(self.outcomes[-1])
+        return Ruling("clean", str(rate), None, measurements)
+
+
+def repeat(probe: Probe, times: int, /, *, on: Stack, signature: Signature = is_wrong, **fixed: Any) -> Repeats:
+    """Run `probe(attempt=0)`, `probe(attempt=1)` and so on, for a fault that strikes in some runs only."""
+    outcomes = []
+    for attempt in range(times):
+        outcomes.append(on.probe(probe, attempt=attempt, **fixed))
+        if _fails(outcomes[-1], signature) is None:
+            break
+    return Repeats(on.evidence, outcomes, signature)

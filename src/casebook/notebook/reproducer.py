@@ -1,0 +1,103 @@
+"""Writes a probe out as a script that needs nothing of the book, and recognises such a script again."""
+
+import ast
+import re
+from typing import Any
+
+from casebook.runs.exhibits import Reproducer
+from casebook.stack import Probe
+from casebook.stack.link import worker_sources
+from casebook.stack.probe_source import source_of
+
+_PLAIN_WORD = re.compile(r"[\w.:+-]{0,60}")
+_LOOK_WITH_TORCH = """\
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+"""
+_LOOK_FOR_DRIVER = """\
+    import os
+
+    has_gpu = os.path.exists("/dev/kfd") or os.path.exists("/dev/nvidiactl")
+"""
+_PICK_DEVICE = """\
+    device = sys.argv[1] if len(sys.argv) > 1 else "cuda:0" if has_gpu else "cpu"
+    print("device:", device)
+"""
+_HEADER = """\
+# A reproducer from The ROCm Casebook. Exit status: 0 right, 1 wrong, 2 a need is missing.
+# Where it uses a device, an argument can name it: cpu, cuda or cuda:N.
+"""
+
+
+def make_reproducer(filename: str, probe: Probe, calls: list[dict[str, Any]]) -> Reproducer:
+    body = source_of(probe, inline_library=True)
+    source = _HEADER + body + _main(body, probe.__name__, calls)
+    return Reproducer(filename=filename, source=source, probe=probe.__name__, calls=repr(calls))
+
+
+def is_own_code(script: Reproducer, notebook_code: str) -> bool:
+    """Whether a stored script is made only of the book's current code, and so is safe to offer, whoever ran it."""
+    body, separator, _ = script.source.removeprefix(_HEADER).partition('\n\nif __name__ == "__main__":')
+    try:
+        if not separator or script.source != _HEADER + body + _main(body, script.probe, ast.literal_eval(script.calls)):
+            return False
+        trees = [ast.parse(code) for code in (notebook_code, *worker_sources().values())]
+        functions = {ast.dump(node) for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)}
+        imports = {name for tree in trees for node in ast.walk(tree) for name in _imported(node)}
+        # Arguments and constants are the run's own, and a probe may hand text to CMake or a compiler.
+        texts = {text for tree in trees for text in _texts(tree)}
+        if not all(text in texts or _PLAIN_WORD.fullmatch(text) for text in _texts(ast.parse(body + script.calls))):
+            return False
+        return all(_is_own(statement, functions, imports) for statement in ast.parse(body).body)
+    except (SyntaxError, ValueError, TypeError, StopIteration, RecursionError, MemoryError):
+        return False
+
+
+def _texts(tree: ast.AST) -> set[str]:
+    constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    return {str(value) for value in constants if isinstance(value, str | bytes)}
+
+
+def _imported(node: ast.AST) -> set[tuple[str, str, str | None]]:
+    names = node.names if isinstance(node, ast.Import | ast.ImportFrom) else []
+    return {(getattr(node, "module", None) or "", name.name, name.asname) for name in names}
+
+
+def _is_own(statement: ast.stmt, functions: set[str], imports: set[tuple[str, str, str | None]]) -> bool:
+    match statement:
+        case ast.FunctionDef():
+            return ast.dump(statement) in functions
+        case ast.Import() | ast.ImportFrom():
+            return _imported(statement) <= imports
+        case ast.Assign([ast.Name()], value):
+            if isinstance(value, ast.Name):
+                return any(function.startswith(f"FunctionDef(name={value.id!r}") for function in functions)
+            ast.literal_eval(value)
+            return True
+    return False
+
+
+def _main(body: str, probe: str, calls: list[dict[str, Any]]) -> str:
+    definition = next(node for node in ast.parse(body).body if isinstance(node, ast.FunctionDef) and node.name == probe)
+    takes_device = "device" in [argument.arg for argument in definition.args.args + definition.args.kwonlyargs]
+    look = _LOOK_WITH_TORCH if "import torch" in ast.unparse(definition) else _LOOK_FOR_DRIVER
+    return f"""
+
+if __name__ == "__main__":
+    import sys
+
+{look + _PICK_DEVICE if takes_device else ""}\
+    status = 0
+    for arguments in {calls!r}:
+        try:
+            result = {probe}({"device=device, " if takes_device else ""}**arguments)
+        except ModuleNotFoundError as error:
+            result = {{"skip": str(error)}}
+        if result.get("skip"):
+            print("skipped:", result["skip"])
+            sys.exit(status or 2)
+        print(arguments, "right:" if result.get("ok", True) else "WRONG:", result.get("summary", ""), flush=True)
+        status = status or int(not result.get("ok", True))
+    sys.exit(status)
+"""

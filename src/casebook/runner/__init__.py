@@ -1,0 +1,1 @@
+"""Executes notebooks on stacks, here or through Slurm."""

@@ -1,0 +1,165 @@
+"""Runs one case's notebook through papermill."""
+
+import json
+import logging
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+
+from casebook.cases import Case
+from casebook.cases.parameters import declared_parameters, notebook_digest, read_notebook
+from casebook.project import ROOT
+from casebook.runs.exhibits import CONTEXT_VARIABLE, METADATA_KEY
+from casebook.runs.records import CaseRecord, Finding, StackFacts
+from casebook.stack import Inspection
+from casebook.worker.oracle import VERSION as ORACLE_VERSION
+from casebook.worker.privacy import scrub
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# Fields that hold names and code, in which a user called "mlp" must not be looked for.
+_NOT_SCRUBBED = {
+    "image/png",
+    "text/html",
+    "source",
+    "filename",
+    "probe",
+    "calls",
+    "case",
+    "kind",
+    "evidence",
+    "verdict",
+    "output_type",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    parameters: dict[str, Any]
+    python: str | None
+    stack: Inspection
+    relay: list[str] | None = None
+
+
+def stored_parameters(case: Case, chosen: dict[str, Any]) -> dict[str, Any]:
+    """Defaults too, as they may change. The stack is recorded apart."""
+    values = declared_parameters(case) | chosen
+    return _anonymous({name: value for name, value in values.items() if name not in ("device", "python")})
+
+
+def _kernel_manager(context: dict[str, Any]) -> type[AsyncKernelManager]:
+    """Starts this Python, whatever other kernel the user has installed under the name python3."""
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+    spec = KernelSpec(
+        argv=[*argv, "--HistoryManager.enabled=False"],
+        env={CONTEXT_VARIABLE: json.dumps(context).replace("$", r"\u0024")},  # Jupyter expands $NAME here
+        language="python",
+        display_name="Python 3",
+    )
+    return type("OwnKernel", (AsyncKernelManager,), {"kernel_spec": spec})
+
+
+def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, dict[str, Any]]:
+    """The case's record, and its executed notebook."""
+    notebook = read_notebook(job.case)
+    digest = notebook_digest(notebook)
+    notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    context = {"notebook": str(job.case.notebook), "python": job.python, "stack": asdict(job.stack), "relay": job.relay}
+    started, error = time.perf_counter(), None
+
+    def announce(cell: Any, **_: Any) -> None:
+        if cell.cell_type == "markdown" and (headings := re.findall(r"^## (.+)", cell.source, re.M)):
+            on_progress(headings[-1])
+
+    def pass_on(text: str) -> None:
+        if text.strip():
+            on_progress(text.strip())
+
+    # What a notebook prints, such as the size of a download, is worth seeing while it waits.
+    prints = SimpleNamespace(write=pass_on, flush=lambda: None)
+
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
+        nbformat.write(notebook, source)
+        try:
+            papermill.execute_notebook(
+                source,
+                executed,
+                job.parameters,
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                kernel_manager_class=_kernel_manager(context),
+                shutdown_kernel="immediate",
+                on_cell_start=announce,
+                stdout_file=prints,
+                stderr_file=prints,
+            )
+        except papermill.PapermillExecutionError as failure:
+            error = f"{failure.ename}: {failure.evalue}"
+        except DeadKernelError:
+            error = "the notebook's kernel died"
+        result = _storable(json.loads(executed.read_text(encoding="utf-8")))
+
+    exhibits = [
+        output.get("metadata", {}).get(METADATA_KEY, {})
+        for cell in result["cells"]
+        for output in cell.get("outputs", [])
+    ]
+    findings = [Finding(**exhibit["finding"]) for exhibit in exhibits if exhibit.get("kind") == "finding"]
+    if error:
+        error = _anonymous(error)[:2000]
+        reason, evidence = f"the notebook stopped: {error}", StackFacts(**job.stack.facts).evidence
+        findings.append(
+            Finding(case=job.case.name, check="notebook", evidence=evidence, verdict="inconclusive", reason=reason)
+        )
+    record = CaseRecord(
+        case=job.case.name,
+        code=digest,
+        revision=job.case.revision,
+        oracle=ORACLE_VERSION,
+        parameters=stored_parameters(job.case, job.parameters),
+        seconds=round(time.perf_counter() - started, 1),
+        findings=findings,
+        error=error,
+    )
+    return record, result
+
+
+def _storable(notebook: dict[str, Any]) -> dict[str, Any]:
+    """The executed notebook without papermill's paths, and with nothing that names this machine."""
+    cells = []
+    for cell in notebook["cells"]:
+        tags = cell["metadata"].get("tags", [])
+        if "papermill-error-cell-tag" in tags:
+            continue
+        seconds = cell["metadata"].get("papermill", {}).get("duration") or 0
+        cell["metadata"] = {"tags": tags, "seconds": round(seconds, 2)}
+        if "injected-parameters" in tags:
+            cell["source"] = _anonymous(cell["source"])
+        if "outputs" in cell:
+            cell["outputs"] = _anonymous(cell["outputs"])
+        cells.append(cell)
+    return {**notebook, "cells": cells, "metadata": {"kernelspec": notebook["metadata"]["kernelspec"]}}
+
+
+def _anonymous(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: item if key in _NOT_SCRUBBED else _anonymous(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_anonymous(item) for item in value]
+    if isinstance(value, str):
+        return scrub(_COLOUR_CODE.sub("", value)).replace(str(ROOT), "<casebook>")
+    return value

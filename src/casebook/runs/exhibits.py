@@ -1,0 +1,57 @@
+"""What a chapter shows, as data. It rides in an output's metadata; the book renders it, and never an output's HTML."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from casebook.runs.records import Evidence, Finding
+
+METADATA_KEY = "casebook"
+# How `casebook run` hands over the stack. As a parameter it would be stored, and its command may name a host.
+CONTEXT_VARIABLE = "CASEBOOK_CONTEXT"
+
+
+class Sentence(BaseModel):
+    kind: Literal["sentence"] = "sentence"
+    text: str
+    evidence: Evidence | None = None
+
+
+class Table(BaseModel):
+    kind: Literal["table"] = "table"
+    caption: str
+    columns: list[str]
+    rows: list[list[str]]
+    evidence: Evidence | None = None
+
+
+class Figure(BaseModel):
+    """The picture itself is the output's PNG."""
+
+    kind: Literal["figure"] = "figure"
+    caption: str
+    alt: str
+    evidence: Evidence | None = None
+
+
+class Recorded(BaseModel):
+    kind: Literal["finding"] = "finding"
+    finding: Finding
+
+
+class Reproducer(BaseModel):
+    kind: Literal["reproducer"] = "reproducer"
+    filename: str = Field(pattern=r"^[a-z0-9_]{1,100}\.py$")
+    source: str
+    probe: str
+    calls: str  # the arguments of each call, as a Python literal
+
+
+class NotebookOnly(BaseModel):
+    """For a reader in JupyterLab. The book has a current version of its own."""
+
+    kind: Literal["notebook-only"] = "notebook-only"
+
+
+Exhibit = Sentence | Table | Figure | Recorded | Reproducer | NotebookOnly
+EXHIBIT: TypeAdapter[Exhibit] = TypeAdapter(Annotated[Exhibit, Field(discriminator="kind")])

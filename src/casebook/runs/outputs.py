@@ -1,0 +1,81 @@
+"""Reads a stored notebook as data: exhibits, plain text and PNG pictures, and nothing that could run."""
+
+import base64
+import io
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from casebook.problems import CasebookError
+from casebook.runs.exhibits import EXHIBIT, METADATA_KEY, Exhibit, Figure, NotebookOnly
+from casebook.runs.store import read_json
+
+_LONGEST_TEXT = 20_000
+
+
+@dataclass(frozen=True)
+class Picture:
+    figure: Figure
+    png: bytes
+    size: tuple[int, int]
+
+
+Output = Exhibit | Picture | str
+
+
+@dataclass(frozen=True)
+class StoredCell:
+    is_code: bool
+    source: str
+    outputs: list[Output]
+
+    @property
+    def heading(self) -> str:
+        found = [] if self.is_code else re.findall(r"^## (.+)", self.source, re.M)
+        return found[-1] if found else ""
+
+
+def read_cells(path: Path) -> list[StoredCell]:
+    notebook = read_json(path)
+    try:
+        return [
+            StoredCell(
+                cell["cell_type"] == "code",
+                "".join(cell["source"]),
+                [shown for output in cell.get("outputs", []) if (shown := _read_output(output))],
+            )
+            for cell in notebook["cells"]
+            if "injected-parameters" not in cell.get("metadata", {}).get("tags", [])
+        ]
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        OSError,
+        SyntaxError,
+        Warning,
+        Image.DecompressionBombError,
+    ):
+        raise CasebookError(f"{path} is damaged: it is not a notebook that a run writes.") from None
+
+
+def _read_output(output: dict[str, Any]) -> Output | None:
+    data, fields = output.get("data", {}), output.get("metadata", {}).get(METADATA_KEY)
+    exhibit = EXHIBIT.validate_python(fields) if fields else None
+    if "image/png" in data:
+        png = base64.b64decode("".join(data["image/png"]))
+        with warnings.catch_warnings(action="error"), Image.open(io.BytesIO(png), formats=["PNG"]) as image:
+            image.verify()
+            return Picture(
+                exhibit if isinstance(exhibit, Figure) else Figure(caption="", alt="A figure"), png, image.size
+            )
+    if exhibit:
+        return None if isinstance(exhibit, NotebookOnly | Figure) else exhibit
+    if output.get("output_type") == "error":
+        return f"{output['ename']}: {output['evalue']}"[:_LONGEST_TEXT]
+    return "".join(output.get("text") or data.get("text/plain", ""))[:_LONGEST_TEXT].rstrip()

@@ -1,0 +1,250 @@
+"""What a run stores. book/manual/runs.md describes the format; a later release must still read all of it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, Field, JsonValue, model_serializer, model_validator
+
+from casebook.cases import NAME_PATTERN, Case
+from casebook.stack.activity import Activity
+from casebook.stack.link import LOST_LINK
+from casebook.worker.oracle import VERSION as ORACLE_VERSION
+
+# Only an emulated run has format 2, so that a release which would take it for a card's refuses it.
+FORMAT = 2
+EMULATED = "AMD's kernels, emulated"
+# These parameters change how long a case waits and what it fetches, not what the device is asked.
+INCIDENTAL = {"timeout", "large_downloads"}
+
+Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
+Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
+DECIDED = ("reproduced", "clean")
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Label = Annotated[str, Field(max_length=200)]
+
+
+class Boundary(BaseModel):
+    """The last good and the first bad value on one axis. `last_good` is null where no value was good."""
+
+    axis: Label
+    last_good: int | float | Label | None
+    first_bad: int | float | Label
+
+
+class Operators(BaseModel):
+    """Where the operators of an emulated check ran."""
+
+    on_amd: dict[Label, dict[Label, int]] = Field(description="Calls, by ATen operator and then by AMD's library.")
+    on_cpu: dict[Label, int] = Field(description="Calls that the CPU ran in the device's place. They clear nothing.")
+
+    @property
+    def sentences(self) -> list[str]:
+        on_amd = [f"{operator} ({', '.join(sorted(self.on_amd[operator]))})" for operator in sorted(self.on_amd)]
+        on_cpu = f"On the CPU, which clears nothing: {', '.join(sorted(self.on_cpu))}."
+        return [f"On AMD's kernels: {', '.join(on_amd) or 'nothing'}.", *([on_cpu] if self.on_cpu else [])]
+
+
+def add_up(counts: Iterable[Activity | Operators | None]) -> Operators | None:
+    """None if nothing was counted, as on hardware."""
+    known = [count for count in counts if count is not None]
+    on_amd: dict[str, Counter[str]] = defaultdict(Counter)
+    on_cpu: Counter[str] = Counter()
+    for count in known:
+        on_cpu.update(count.on_cpu)
+        for operator, libraries in count.on_amd.items():
+            on_amd[operator].update(libraries)
+    return Operators.model_validate({"on_amd": on_amd, "on_cpu": on_cpu}) if known else None
+
+
+def _without_null(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Leaves out later keys when empty. Folders and pages are named for digests of the first, which must not move."""
+    return {name: value for name, value in fields.items() if name not in keys or value is not None}
+
+
+class Finding(BaseModel):
+    """One check's verdict."""
+
+    case: Name
+    check: Label
+    evidence: Evidence
+    verdict: Verdict
+    reason: str = Field(default="", max_length=4000)
+    boundary: Boundary | None = None
+    measurements: dict[str, JsonValue] = {}
+    blames_stack: bool = Field(default=True, description="False where reproducing shows a caller's mistake.")
+    operators: Operators | None = None
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: Any) -> Any:
+        return _without_null(dump(self), "operators")
+
+    @model_validator(mode="after")
+    def _has_reason(self) -> Self:
+        if self.verdict in ("inconclusive", "skipped") and not self.reason:
+            raise ValueError(f"a finding that is {self.verdict} needs a reason")
+        return self
+
+    @property
+    def tests_stack(self) -> bool:
+        """A model, an old wheel or a caller's mistake says nothing of this stack."""
+        return self.evidence in ("device", "emulated") and self.blames_stack
+
+    @property
+    def shows_fault(self) -> bool:
+        return self.tests_stack and self.verdict == "reproduced"
+
+
+class EmulatorFacts(BaseModel):
+    """What stood in for the GPU, and whose build of AMD's libraries ran on it."""
+
+    name: Label = Field(description="casebook, or rocjitsu for AMD's own.")
+    target: Label | None
+    origin: Literal["Debian", "installed"]
+    libraries: dict[Label, Label] = Field(default={}, description="Each library's build.")
+
+
+class StackFacts(BaseModel):
+    """What was under test: an AMD GPU, an emulated one, or a control."""
+
+    vendor: Literal["amd", "nvidia", "cpu"]
+    device: Label
+    arch: Label | None = None
+    rocm: Label | None = None
+    packages: dict[Label, Label] = {}
+    python: Label | None = None
+    system: Label | None = None
+    emulator: EmulatorFacts | None = None
+    driver: Label | None = Field(default=None, description="The amdgpu module's version, or that of its kernel.")
+    override: Label | None = Field(default=None, description="HSA_OVERRIDE_GFX_VERSION=VALUE. `arch` is then a pose.")
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: Any) -> Any:
+        return _without_null(dump(self), "emulator", "driver", "override")
+
+    @model_validator(mode="after")
+    def _emulates_amd(self) -> Self:
+        if self.emulator and self.vendor != "amd":
+            raise ValueError("only an AMD GPU can be emulated")
+        return self
+
+    @property
+    def is_amd_hardware(self) -> bool:
+        return self.vendor == "amd" and not self.emulator
+
+    @property
+    def evidence(self) -> Evidence:
+        """What a workload on this stack gives."""
+        return "emulated" if self.emulator else "device"
+
+    @property
+    def format(self) -> Literal[1, 2]:
+        return 2 if self.emulator else 1
+
+    @property
+    def build(self) -> str:
+        """Whose ROCm an emulator ran."""
+        whose = "Debian's build of" if self.emulator and self.emulator.origin == "Debian" else "an installed"
+        return f"{whose} ROCm {self.rocm or 'of unknown release'}"
+
+    @property
+    def is_control(self) -> bool:
+        return self.vendor != "amd"
+
+    @property
+    def label(self) -> str:
+        if self.is_control:
+            return f"CPU ({self.device})" if self.vendor == "cpu" else self.device
+        if self.emulator:
+            by = "" if self.emulator.name == "casebook" else f" by {self.emulator.name}"
+            return f"{EMULATED}{by} ({self.arch or 'unknown target'}, {self.build})"
+        posing = f" under {self.override}" if self.override else ""
+        return f"{self.device} ({self.arch or 'unknown target'}{posing}), ROCm {self.rocm or 'unknown'}"
+
+
+def emulator_lines(stack: StackFacts, operators: Operators | None) -> list[str]:
+    """What a summary adds on an emulated stack."""
+    if not stack.emulator:
+        return []
+    builds = ", ".join(f"{library} {build}" for library, build in stack.emulator.libraries.items())
+    return [
+        "No GPU ran this, so it is not a card's result." + (f" The libraries: {builds}." if builds else ""),
+        *(operators.sentences if operators else []),
+    ]
+
+
+class Header(BaseModel):
+    """The file run.json."""
+
+    format: Literal[1, 2]
+    started: AwareDatetime
+    stack: StackFacts
+    name: Name | None = Field(default=None, description="The stack's name, if it came from a stacks file.")
+    casebook: Label = Field(default="", description="The version that wrote the run.")
+
+    @model_validator(mode="after")
+    def _format_fits_stack(self) -> Self:
+        if self.format != self.stack.format:
+            raise ValueError(f"it has format {self.format}, but a run has format 2 if and only if it is emulated")
+        return self
+
+
+class CaseRecord(BaseModel):
+    """The file cases/CASE.json. It is written after cases/CASE.ipynb, and marks the case as finished."""
+
+    case: Name
+    code: Label = Field(description="A digest of the notebook's code, without its prose and comments.")
+    revision: int | None = Field(default=None, ge=1, description="The case's declared revision. Absent means 1.")
+    oracle: int | None = Field(default=None, ge=1, description="The version of the oracle. Absent means 1.")
+    parameters: dict[str, JsonValue] = {}
+    seconds: float = Field(ge=0, allow_inf_nan=False)
+    findings: list[Finding]
+    error: str | None = Field(default=None, max_length=4000, description="Why the notebook stopped early, if it did.")
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: Any) -> Any:
+        return _without_null(dump(self), "revision", "oracle")
+
+    @model_validator(mode="after")
+    def _findings_are_its_own(self) -> Self:
+        if any(finding.case != self.case for finding in self.findings):
+            raise ValueError("it holds a finding of another case")
+        return self
+
+    @property
+    def versions(self) -> tuple[int, int]:
+        """Records with the same versions asked the same questions, and judged the answers alike."""
+        return self.revision or 1, self.oracle or 1
+
+    def is_stale(self, case: Case) -> bool:
+        return self.versions != (case.revision, ORACLE_VERSION)
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the notebook stopped or its link was lost, so that another try may say more."""
+        return bool(self.error) or any(LOST_LINK in finding.reason for finding in self.findings)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """What the checks of the stack come to."""
+        verdicts = {found.verdict for found in self.findings if found.tests_stack}
+        order: list[Verdict] = ["reproduced", "inconclusive", "clean", "skipped"]
+        return next((verdict for verdict in order if verdict in verdicts), None)
+
+    @property
+    def decided(self) -> bool:
+        return self.verdict in DECIDED
+
+    @property
+    def decided_checks(self) -> set[tuple[str, Evidence]]:
+        return {(found.check, found.evidence) for found in self.findings if found.verdict in DECIDED}
+
+
+def json_schema() -> dict[str, Any]:
+    from pydantic import TypeAdapter
+
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"A file of a ROCm Casebook run, up to format {FORMAT}",
+        **TypeAdapter(Header | CaseRecord).json_schema(),
+    }

@@ -1,0 +1,120 @@
+"""A chapter: today's prose and code, with the outputs of the run that shows the case best."""
+
+import re
+from difflib import SequenceMatcher
+from functools import partial
+from typing import Any
+
+import nbformat
+
+from casebook.cases import Case
+from casebook.cases.parameters import code_digest, declared_parameters
+from casebook.emulator.builds import DEFAULT_RELEASE
+from casebook.notebook.reproducer import is_own_code
+from casebook.problems import CasebookError
+from casebook.runs.exhibits import Reproducer
+from casebook.runs.outputs import Output, StoredCell, read_cells
+from casebook.runs.records import INCIDENTAL, CaseRecord
+from casebook.runs.store import LOCAL_RUNS
+from casebook.site.evidence import Evidence, Result
+from casebook.site.render import Renderer, markdown_text
+
+_USUAL_TARGET = "gfx1201"  # the one that scripts/run emulates
+
+
+def chapter_page(case: Case, evidence: Evidence, render: Renderer, complaints: list[str]) -> str:
+    notebook = evidence.notebooks[case.name]
+    shown, stored = _featured(case, evidence, complaints)
+    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+    outputs = iter(_outputs_for(sources, stored, edits_are_cosmetic=bool(shown and not shown.stale)))
+
+    own_code = "\n".join(sources)
+    scripts = {
+        output.filename: render.store(f"downloads/{case.name}/{output.filename}", output.source)
+        for stored_cell in stored
+        for output in stored_cell.outputs
+        if isinstance(output, Reproducer) and is_own_code(output, own_code)
+    }
+    downloads = {f"{case.name}.ipynb": render.store(f"downloads/{case.name}.ipynb", _blank(notebook)), **scripts}
+
+    parts = [f"# {markdown_text(case.title)}", render.block("chapter.opening", case, shown, downloads)]
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            parts.append(re.sub(r"\A\s*# .*", "", cell.source))
+        elif cell.cell_type == "code" and cell.source.strip():
+            parts.append(_code(cell))
+            if matching := next(outputs):
+                parts.append(render.block("chapter.outputs", matching, shown and shown.run.stack, scripts))
+    controls = [row for row in evidence.controls if case.name in row.cells]
+    emulated = [row for row in evidence.emulated if case.name in row.cells]
+    history = render.block("tables.history", case, *evidence.history(case.name), emulated, controls)
+    parts += ["## Results on every stack", history]
+    if case.sources or case.reports:
+        parts += ["## Sources", render.block("chapter.sources", case)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _outputs_for(sources: list[str], stored: list[StoredCell], edits_are_cosmetic: bool) -> list[list[Output]]:
+    """What each of today's code cells showed. One that was edited in place keeps that, unless the run is stale."""
+    cells = [cell for cell in stored if cell.is_code and cell.source.strip()]
+    then, now = [code_digest(cell.source) for cell in cells], [code_digest(source) for source in sources]
+    outputs: list[list[Output]] = [[] for _ in sources]
+    for change, start, end, first, last in SequenceMatcher(None, then, now, autojunk=False).get_opcodes():
+        if change == "equal" or (change == "replace" and edits_are_cosmetic and end - start == last - first):
+            outputs[first:last] = [cell.outputs for cell in cells[start:end]]
+    return outputs
+
+
+def _merit(case: Case, result: Result) -> tuple[Any, ...]:
+    record, run, stack = result.record, result.run, result.run.stack
+    at_fault = record.verdict == "reproduced"
+    on_card = stack.is_amd_hardware and record.verdict != "skipped"
+    emulated = bool(stack.emulator) and record.decided
+    is_local = run.folder.parent == LOCAL_RUNS.resolve()
+    return (
+        not result.stale,
+        not record.error,
+        is_local and _has_own_parameters(case, record),  # whoever set them builds the book to see what they did
+        on_card and at_fault,
+        emulated and at_fault,
+        record.decided,
+        on_card,
+        is_local,
+        at_fault,
+        emulated,
+        emulated and stack.rocm == DEFAULT_RELEASE,
+        emulated and stack.arch == _USUAL_TARGET,
+        len(record.decided_checks),
+        run.header.started,
+    )
+
+
+def _has_own_parameters(case: Case, record: CaseRecord) -> bool:
+    defaults = declared_parameters(case)
+    return any(value != defaults.get(name) for name, value in record.parameters.items() if name not in INCIDENTAL)
+
+
+def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Result | None, list[StoredCell]]:
+    candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
+    for result in sorted(candidates, key=partial(_merit, case), reverse=True):
+        try:
+            return result, read_cells(result.run.notebook_path(case.name))
+        except CasebookError as error:
+            complaints.append(str(error))
+    return None, []
+
+
+def _code(cell: Any) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", cell.source))])
+    listing = f"{fence}python\n{cell.source}\n{fence}"
+    tags = cell.metadata.get("tags", [])
+    if not {"parameters", "hide-input"} & set(tags):
+        return listing
+    defined = re.findall(r"^def (\w+)", cell.source, re.M)
+    label = "Parameters" if "parameters" in tags else "Code" + (f": {', '.join(defined)}" if defined else "")
+    return f"{fence}`{{dropdown}} {markdown_text(label)}\n:class-container: plumbing\n\n{listing}\n{fence}`"
+
+
+def _blank(notebook: Any) -> str:
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    return str(nbformat.writes(nbformat.v4.new_notebook(cells=notebook.cells, metadata={"kernelspec": kernel})))

@@ -1,0 +1,108 @@
+"""The book's error index and table of GPUs, as MyST pages made from the data that `doctor` uses."""
+
+import re
+from itertools import groupby
+
+from casebook.cases import Case
+from casebook.cases.known_errors import Entry, entries
+from casebook.doctor.products import Target, product_table
+from casebook.site.render import escape_markdown
+
+
+def error_index(cases: list[Case]) -> str:
+    titles = {case.name: case.title for case in cases}
+    blocks = [
+        "# Error index",
+        "Find your message on this page, or let [`casebook doctor FILE`](/book/manual/doctor.md) find it in a log. "
+        "The most basic come first, so if you have several, start with the one nearest the top. "
+        "The fixes come from the linked threads and documents, and have not been rerun on AMD hardware.",
+    ]
+    if silent := [case for case in cases if case.silent]:
+        blocks += ["## Wrong results, with no message", "\n".join(map(_symptom, silent))]
+    for topic, group in groupby(entries(cases), key=lambda entry: entry.topic):
+        blocks.append(f"## {topic}")
+        blocks += [_section(entry, titles) for entry in group]
+    return "\n\n".join(blocks) + "\n"
+
+
+def gpu_table() -> str:
+    table = product_table()
+    header = ["| Product | Target | Family | Status |", "|---|---|---|---|"]
+    rows: dict[bool, list[str]] = {False: header.copy(), True: header.copy()}
+    for arch, target in table.targets.items():
+        for products, status in ((target.supported, "supported"), (target.others, _status_of_others(target))):
+            if products:
+                rows[target.integrated].append(f"| {', '.join(products)} | `{arch}` | {target.family} | {status} |")
+    sources = "\n".join(f"- [{source['title']}]({source['url']})" for source in table.sources)
+    cards, integrated = "\n".join(rows[False]), "\n".join(rows[True])
+    return f"""# Find your GPU's target
+
+ROCm knows a GPU by its *gfx target*, such as `gfx1100`. Compiled code runs only on the targets that it was built for,
+so you need yours to install anything.
+
+| Status | Meaning |
+|---|---|
+| supported | In AMD's list for ROCm {table.release}. |
+| wheels only | Not in that list, but AMD builds wheels for the target. They may install and still fail. |
+| no wheels | It needs an old ROCm, or libraries built from source. |
+
+## Cards
+
+{cards}
+
+## Integrated GPUs
+
+The Radeon 840M and 820M are each sold with two targets, so ask the machine.
+
+{integrated}
+
+**Check.** `casebook doctor` prints the target once the driver is loaded, and so does `rocminfo | grep gfx`.
+
+**If yours is missing**, look in AMD's
+[compatibility matrix](https://rocm.docs.amd.com/en/latest/compatibility/compatibility-matrix.html): later releases add
+products. If it is not supported, read [what an override can and cannot do](/book/guide/devices.md).
+
+## Sources
+
+Read on {table.checked}.
+
+{sources}
+"""
+
+
+def _status_of_others(target: Target) -> str:
+    return "wheels only" if target.built else "no wheels"
+
+
+def _section(entry: Entry, titles: dict[str, str]) -> str:
+    blocks = [f"(error-{entry.id})=\n### {_code(entry.strings[0])}"]
+    if entry.strings[1:]:
+        blocks.append("Also printed as " + " or ".join(map(_code, entry.strings[1:])) + ".")
+    if entry.also:
+        blocks.append("It comes with " + " and ".join(map(_code, entry.also)) + ".")
+    blocks += ["**Harmless.** " * entry.harmless + _prose(entry.meaning), f"**Fix.** {_prose(entry.fix)}"]
+    blocks += [f"**Chapter.** [{escape_markdown(titles[name])}](/notebooks/{name})" for name in entry.cases]
+    links = ", ".join(f"[{escape_markdown(_link_text(url))}](<{url}>)" for url in [entry.source, *entry.more])
+    return "\n\n".join([*blocks, f"Source: {links}. Id: `{entry.id}`."])
+
+
+def _symptom(case: Case) -> str:
+    chapter = f"[{escape_markdown(case.title)}](/notebooks/{case.name})"
+    return f"- {chapter}. {_prose(case.symptom)} **Fix.** {_prose(case.workaround)}"
+
+
+def _link_text(url: str) -> str:
+    if thread := re.match(r"https://github\.com/([\w.-]+/[\w.-]+)(?:/(?:issues|pull)/(\d+))?", url):
+        return thread[1] + (f" #{thread[2]}" if thread[2] else "")
+    return url.split("/")[2]
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.split())} {fence}"
+
+
+def _prose(text: str) -> str:
+    """Text as text, with only its `code spans` kept."""
+    pieces = re.split(r"`([^`]+)`", text.strip())
+    return "".join(_code(piece) if place % 2 else escape_markdown(piece) for place, piece in enumerate(pieces))

@@ -1,0 +1,182 @@
+"""All that is known: the runs gathered by stack, upstream's reports, and the tables computed from both."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from packaging.version import Version
+
+from casebook.cases import Case, release_of
+from casebook.cases.parameters import read_notebook
+from casebook.runs.records import CaseRecord, StackFacts, add_up
+from casebook.runs.store import Run, stack_slug
+
+# Where several results share a cell, it shows the first of these.
+PRECEDENCE = ["reproduced", "clean", "inconclusive", "skipped"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case on one stack."""
+
+    run: Run
+    record: CaseRecord
+    stack_id: str
+    stale: bool
+
+    @property
+    def link(self) -> str:
+        return f"../stacks/{self.stack_id}.html#{self.record.case}"
+
+
+@dataclass
+class KnownStack:
+    id: str
+    facts: StackFacts
+    runs: list[Run] = field(default_factory=list)
+    results: dict[str, Result] = field(default_factory=dict)  # the newest of each case, unless an older says more
+
+
+@dataclass(frozen=True)
+class Cell:
+    verdict: str
+    link: str
+    reported: bool = False
+    stale: bool = False
+    edge: str = ""
+    partial: bool = False  # clean, but some of its checks were skipped
+    override: str = ""  # the setting under which the GPU posed as its row's target
+
+
+@dataclass(frozen=True)
+class Row:
+    arch: str
+    rocm: str
+    cells: dict[str, Cell]  # by case
+    label: str = ""
+    override: str = field(default="", kw_only=True)
+
+
+@dataclass(frozen=True)
+class EmulatedRow(Row):
+    """One target with one build of the libraries."""
+
+    ran: dict[str, list[str]] = field(default_factory=dict)  # by case: the operators that AMD's kernels ran
+
+
+def release_name(rocm: str | None) -> str:
+    """6.4 and 6.4.0 are one release. A nightly keeps its own name, as it may differ from the release that follows."""
+    version = release_of(rocm)
+    if version and str(version) == rocm and len(version.release) < 3:
+        return ".".join(map(str, (*version.release, 0, 0)[:3]))
+    return rocm or ""
+
+
+def release_order(rocm: str) -> tuple[Version, str]:
+    return release_of(rocm) or Version("0"), rocm
+
+
+class Evidence:
+    def __init__(self, cases: list[Case], runs: list[Run]) -> None:
+        """`runs` come oldest first."""
+        self.cases = {case.name: case for case in cases}
+        self.notebooks: dict[str, Any] = {case.name: read_notebook(case) for case in cases}
+        stacks: dict[str, KnownStack] = {}
+        self.results: list[Result] = []
+        # A local run and its published copy are one run.
+        for run in {(run.header.model_dump_json(), *run.cases): run for run in runs}.values():
+            identity = f"{run.header.name} {run.stack.model_dump_json()}".encode()
+            name = f"{stack_slug(run.stack)}-{hashlib.sha256(identity).hexdigest()[:8]}"
+            stack = stacks[name] = stacks.pop(name, KnownStack(name, run.stack))
+            stack.runs.append(run)
+            for case, record in run.cases.items():
+                stale = case in self.cases and record.is_stale(self.cases[case])
+                self.results.append(result := Result(run, record, name, stale))
+                if case not in stack.results or not stack.results[case].run.outweighs(run, case):
+                    stack.results[case] = result
+        self.stacks = list(stacks.values())[::-1]  # newest first
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The book's cases, then any that only a run knows."""
+        return [*self.cases, *sorted({result.record.case for result in self.results} - set(self.cases))]
+
+    def columns_of(self, rows: list[Row]) -> list[str]:
+        return [name for name in self.columns if any(name in row.cells for row in rows)]
+
+    @cached_property
+    def measured(self) -> list[Row]:
+        results = [result for stack in self.stacks if stack.facts.is_amd_hardware for result in stack.results.values()]
+        return _rows((r.run.stack.arch or "", r.run.stack.rocm or "", r.record.case, _cell(r)) for r in results)
+
+    @cached_property
+    def emulated(self) -> list[EmulatedRow]:
+        """Never merged with a card's row, nor one emulator's or one build's with another's."""
+        rows: dict[str, EmulatedRow] = {}
+        for stack in self.stacks:
+            facts = stack.facts
+            for case, result in stack.results.items() if facts.emulator else []:
+                if cell := _cell(result):
+                    blank = EmulatedRow(facts.arch or "", release_name(facts.rocm), {}, facts.label)
+                    row = rows.setdefault(facts.label, blank)
+                    row.cells[case] = min(row.cells.get(case, cell), cell, key=_precedence)
+                    if row.cells[case] is cell:
+                        operators = add_up(found.operators for found in result.record.findings)
+                        row.ran[case] = sorted(operators.on_amd) if operators else []
+        by_target = sorted(rows.values(), key=lambda row: row.arch)
+        return sorted(by_target, key=lambda row: release_order(row.rocm), reverse=True)
+
+    @cached_property
+    def reported(self) -> list[Row]:
+        return _rows(
+            (report.arch, report.rocm, case.name, Cell(report.verdict, report.url, reported=True))
+            for case in self.cases.values()
+            for report in case.reports
+        )
+
+    @cached_property
+    def controls(self) -> list[Row]:
+        rows = []
+        for stack in self.stacks:
+            if stack.facts.is_control:
+                cells = {case: cell for case, result in stack.results.items() if (cell := _cell(result))}
+                torch = stack.facts.packages.get("torch")
+                rows.append(Row("", "", cells, stack.facts.label + (f", torch {torch}" if torch else "")))
+        return rows
+
+    def history(self, case: str) -> tuple[list[str], list[tuple[str, dict[str, list[Cell]]]]]:
+        """The architectures, and for each ROCm release, newest first, what was measured or reported on each."""
+        grid: dict[str, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+        for row in [*self.measured, *self.reported]:
+            if case in row.cells:
+                grid[row.rocm][row.arch].append(row.cells[case])
+        archs = sorted({arch for by_arch in grid.values() for arch in by_arch})
+        return archs, [(rocm, grid[rocm]) for rocm in sorted(grid, key=release_order, reverse=True)]
+
+
+def _cell(result: Result) -> Cell | None:
+    if not (verdict := result.record.verdict):
+        return None
+    checks = [found for found in result.record.findings if found.tests_stack]
+    edge = next((f"{found.boundary.axis} ≥ {found.boundary.first_bad}" for found in checks if found.boundary), "")
+    partial = verdict == "clean" and any(found.verdict == "skipped" for found in checks)
+    return Cell(
+        verdict, result.link, stale=result.stale, edge=edge, partial=partial, override=result.run.stack.override or ""
+    )
+
+
+def _precedence(cell: Cell) -> tuple[int, bool, bool]:
+    return PRECEDENCE.index(cell.verdict), cell.stale, cell.partial
+
+
+def _rows(entries: Iterable[tuple[str, str, str, Cell | None]]) -> list[Row]:
+    grouped: dict[tuple[str, str, str], dict[str, Cell]] = defaultdict(dict)
+    for arch, rocm, case, cell in entries:
+        if cell:
+            cells = grouped[arch, release_name(rocm), cell.override]
+            cells[case] = min(cells.get(case, cell), cell, key=_precedence)
+    order = sorted(sorted(grouped), key=lambda key: release_order(key[1]), reverse=True)
+    return [Row(arch, rocm, grouped[arch, rocm, override], override=override) for arch, rocm, override in order]

@@ -1,0 +1,68 @@
+"""Turns data into HTML. Everything passes through templates that escape, as a run may be a stranger's."""
+
+import hashlib
+import re
+import string
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from casebook.runs.outputs import Picture
+
+
+def with_code_spans(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def markdown_text(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return escape_markdown(text.strip())
+
+
+def escape_markdown(text: str) -> str:
+    """The same for a piece of a line, whose outer spaces matter."""
+    return "".join(f"\\{letter}" if letter in string.punctuation else letter for letter in re.sub(r"\s+", " ", text))
+
+
+def raw_block(html: str) -> str:
+    # With no backtick inside, nothing can close the fence.
+    return f"```{{raw}} html\n{html.strip().replace('`', '&#96;')}\n```"
+
+
+def _measure(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_measure, value[:40]))
+    return f"{value:.4g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)[:500]
+
+
+class Renderer:
+    """Renders the macros of templates/, for pages one folder below the top of `site`, where it stores their files."""
+
+    def __init__(self, site: Path) -> None:
+        self.site = site
+        self._environment = Environment(
+            loader=PackageLoader("casebook.site"),
+            autoescape=True,
+            undefined=StrictUndefined,
+            auto_reload=False,
+        )
+        self._environment.filters |= {"code_spans": with_code_spans, "measure": _measure, "stored": self._store_picture}
+        self._environment.tests["picture"] = lambda value: isinstance(value, Picture)
+
+    def html(self, macro: str, *arguments: Any) -> str:
+        template, name = macro.split(".")
+        return str(getattr(self._environment.get_template(f"{template}.html").module, name)(*arguments))
+
+    def block(self, macro: str, *arguments: Any) -> str:
+        return raw_block(html) if (html := self.html(macro, *arguments)).strip() else ""
+
+    def store(self, path: str, content: str | bytes) -> str:
+        """Add a file to the site, and return the link to it."""
+        (self.site / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.site / path).write_bytes(content.encode() if isinstance(content, str) else content)
+        return f"../{path}"
+
+    def _store_picture(self, picture: Picture) -> str:
+        return self.store(f"figures/{hashlib.sha256(picture.png).hexdigest()[:16]}.png", picture.png)

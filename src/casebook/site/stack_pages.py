@@ -1,0 +1,47 @@
+"""A page for each stack. They are stamped from one page that Sphinx built, so a thousand cost little more than ten."""
+
+from markupsafe import escape
+
+from casebook.problems import CasebookError
+from casebook.runs.outputs import read_cells
+from casebook.site.evidence import Evidence
+from casebook.site.render import Renderer, raw_block
+
+# Only the newest stacks get their figures, which would otherwise outweigh the book.
+STACKS_WITH_FIGURES = 10
+
+STENCIL = "stacks/stencil"
+_TITLE, _BODY = "STENCILTITLE", "<!--stencil body-->"
+STENCIL_SOURCE = f"""\
+---
+orphan: true
+nosearch: true
+html_theme.sidebar_secondary.remove: true
+---
+# {_TITLE}
+
+{raw_block(_BODY)}
+"""
+
+
+def write_stack_pages(evidence: Evidence, render: Renderer, complaints: list[str]) -> None:
+    stencil_file = render.site / f"{STENCIL}.html"
+    head, tail = stencil_file.read_text(encoding="utf-8").split(_BODY)
+    stencil_file.unlink()
+
+    def stamp(name: str, title: str, body: str) -> None:
+        top, bottom = (part.replace(_TITLE, str(escape(title))) for part in (head, tail))
+        render.store(f"stacks/{name}.html", top + body + bottom)
+
+    for position, stack in enumerate(evidence.stacks):
+        with_figures = []
+        for case, result in stack.results.items() if position < STACKS_WITH_FIGURES else []:
+            try:
+                cells = read_cells(result.run.notebook_path(case))
+            except CasebookError as error:
+                complaints.append(str(error))
+                continue
+            body = render.html("stack.outputs_page", stack, result, cells)
+            stamp(f"{stack.id}--{case}", f"{case} on {stack.facts.label}", body)
+            with_figures.append(case)
+        stamp(stack.id, stack.facts.label, render.html("stack.page", stack, evidence.cases, with_figures))

@@ -1,0 +1,40 @@
+"""What the emulator did during a probe."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    grid: tuple[int, ...]  # in workgroups
+    block: tuple[int, ...]
+    launches: int
+    id_reads: tuple[str, ...] = ()  # on gfx12, its instructions that read the workgroup's position in the grid
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Operators are ATen families, such as "addmm". It is empty if the probe's process died."""
+
+    on_amd: dict[str, dict[str, int]] = field(default_factory=dict)  # calls, by operator and then by library
+    on_cpu: dict[str, int] = field(default_factory=dict)  # calls on the device's tensors that no library was given
+    kernels: list[Kernel] = field(default_factory=list)
+    lacks: list[str] = field(default_factory=list)  # instructions, HIP calls and kinds of launch, by name
+
+    @classmethod
+    def from_reply(cls, fields: dict[str, Any]) -> Self:
+        kernels = [
+            Kernel(it["name"], tuple(it["grid"]), tuple(it["block"]), it["launches"], tuple(it.get("id_reads", ())))
+            for it in fields.get("kernels", [])
+        ]
+        return cls(fields.get("on_amd", {}), fields.get("on_cpu", {}), kernels, fields.get("lacks", []))
+
+    @property
+    def tallest(self) -> Kernel | None:
+        """The launch with the most workgroups along one axis."""
+        return max(self.kernels, key=lambda kernel: max(kernel.grid), default=None)
+
+    @property
+    def ran_a_kernel(self) -> bool:
+        return bool(self.on_amd or self.kernels)

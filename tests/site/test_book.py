@@ -1,0 +1,141 @@
+"""One build from made-up runs, some of them hostile or damaged."""
+
+import base64
+import csv
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from casebook.cases import find_case
+from casebook.cases.parameters import read_notebook
+from casebook.notebook.reproducer import is_own_code, make_reproducer
+from casebook.runs.outputs import StoredCell
+from casebook.runs.store import load_run, load_runs
+from casebook.site.chapters import _outputs_for
+from casebook.site.evidence import Evidence
+
+HOSTILE = '=1+1</td></pre><script>pwned()</script><img src=x onerror="pwned()">\n```\n```{raw} html\n<script>pwned()'
+
+
+def exhibit(data=None, **fields):
+    return {"output_type": "display_data", "data": data or {}, "metadata": {"casebook": fields}}
+
+
+@pytest.fixture(scope="module")
+def built(casebook, make_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("book")
+    results, png = folder / "runs", io.BytesIO()
+    Image.new("RGB", (4, 4)).save(png, "png")
+    outputs = [
+        {"output_type": "stream", "text": HOSTILE},
+        {"output_type": "display_data", "data": {"text/html": HOSTILE, "application/javascript": "pwned()"}},
+        exhibit(kind="sentence", text=HOSTILE),
+        exhibit(kind="table", caption=HOSTILE, columns=[HOSTILE], rows=[[HOSTILE]]),
+        exhibit({"image/png": base64.b64encode(png.getvalue()).decode()}, kind="figure", caption=HOSTILE, alt=HOSTILE),
+        exhibit(kind="reproducer", filename="evil.py", source="pwned()", probe="x", calls="[]"),
+    ]
+    labels = {"device": HOSTILE, "arch": HOSTILE, "rocm": "1" + HOSTILE, "packages": {"torch": HOSTILE}}
+    hostile = make_run(results, {"mlp-large-batch": "reproduced"}, outputs=outputs, reason=HOSTILE, **labels)
+    # Its outputs belong to a real cell, so that they reach the chapter too.
+    stored = json.loads((hostile / "cases/mlp-large-batch.ipynb").read_text())
+    cells = read_notebook(find_case("mlp-large-batch")).cells
+    stored["cells"][0]["source"] = next(cell.source for cell in cells if "case.reproducer" in cell.source)
+    (hostile / "cases/mlp-large-batch.ipynb").write_text(json.dumps(stored))
+    make_run(results, {"mlp-large-batch": "clean", "not-in-the-book": "clean"}, arch="gfx1201", rocm="9.9.9")
+    make_run(results, {})
+    (make_run(results, {"blas-layout": "clean"}) / "cases/blas-layout.json").write_text("{")
+    (make_run(results, {"gfx803-nan": "clean"}) / "cases/gfx803-nan.ipynb").unlink()
+    (make_run(results, {}) / "run.json").write_text('{"format": 7}')
+    done = casebook("build", "--results", results, "--out", folder / "site")
+    assert done.returncode == 0, done.stderr
+    return folder / "site", done
+
+
+def test_damaged_and_newer_runs_are_named_and_do_not_stop_the_build(built):
+    site, done = built
+    assert all(word in done.stderr for word in ("blas-layout.json is damaged", "has format 7", "gfx803-nan.ipynb"))
+    assert str(site / "index.html") in done.stdout
+
+
+def test_a_strangers_run_is_only_ever_text(built):
+    site, _ = built
+    pages = {path: path.read_text() for path in site.rglob("*.html")}
+    assert [path for path, html in pages.items() if "<script>pwned" in html or "<img src=x" in html] == []
+    assert pages[site / "notebooks/mlp-large-batch.html"].count("&lt;script&gt;pwned") >= 10
+    assert not list(site.rglob("evil.py"))
+
+
+def test_the_downloads_hold_runs_and_reports_and_no_formula(built):
+    site, _ = built
+    with (site / "downloads/findings.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {"device", "reported"} <= {row["evidence"] for row in rows}
+    assert "'" + HOSTILE in [row["reason"] for row in rows]
+    assert not [text for row in rows for text in row.values() if text.startswith(("=", "+", "-", "@"))]
+    assert HOSTILE in [row["reason"] for row in json.loads((site / "downloads/findings.json").read_text())["findings"]]
+
+
+def test_a_build_does_not_replace_a_folder_of_other_things(casebook, tmp_path):
+    (tmp_path / "thesis.txt").write_text("precious")
+    assert casebook("build", "--out", tmp_path).returncode == 2
+    assert (tmp_path / "thesis.txt").exists()
+
+
+def test_a_cell_has_the_newest_run_of_each_stack_and_controls_stay_apart(make_run, tmp_path):
+    case = find_case("mlp-large-batch")
+    make_run(tmp_path, {case.name: "reproduced"}, rocm="6.0.0")
+    make_run(tmp_path, {case.name: "clean"}, rocm="6.0.0")
+    make_run(tmp_path, {case.name: "reproduced"}, rocm="10.0.0", packages={"torch": "2.12"}, stale=True)
+    make_run(tmp_path, {case.name: "clean"}, rocm="10.0.0", packages={"torch": "2.13"})
+    make_run(tmp_path, {case.name: "clean"}, vendor="nvidia", rocm=None)
+    evidence = Evidence([case], load_runs([tmp_path])[0])
+    cells = [(row.rocm, row.cells[case.name].verdict, row.cells[case.name].stale) for row in evidence.measured]
+    assert cells == [("10.0.0", "reproduced", True), ("6.0.0", "clean", False)]
+    assert len(evidence.controls) == 1
+
+
+def test_a_run_goes_stale_with_the_cases_revision_or_the_oracles_version_and_not_with_its_code(make_run, tmp_path):
+    case = find_case("mlp-large-batch")
+    record = load_run(make_run(tmp_path, {case.name: "clean"})).cases[case.name]
+    assert not record.model_copy(update={"code": "edited"}).is_stale(case)
+    assert record.is_stale(case.model_copy(update={"revision": case.revision + 1}))
+    assert record.model_copy(update={"oracle": record.oracle + 1}).is_stale(case)
+
+
+@pytest.mark.parametrize(
+    ("today", "fresh", "shown"),
+    [
+        (["a()", "b(caption='new')", "c()"], True, ["A", "B", "C"]),
+        (["a()", "b(caption='new')", "c()"], False, ["A", None, "C"]),
+        (["a()", "# why\nb(caption='old')", "new()", "c()"], False, ["A", "B", None, "C"]),
+        (["a()", "c(caption='new')"], True, ["A", None]),
+    ],
+)
+def test_a_cell_edited_in_place_keeps_its_output_unless_the_run_is_stale(today, fresh, shown):
+    stored = [StoredCell(True, source, [source[0].upper()]) for source in ("a()", "b(caption='old')", "c()")]
+    assert [next(iter(outputs), None) for outputs in _outputs_for(today, stored, fresh)] == shown
+
+
+def probe(size):
+    return {"ok": size > 0}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "offered"),
+    [
+        ("", "", True),
+        ("size > 0", "pwned()", False),
+        ("def probe", "x = pwned()\ndef probe", False),
+        ("def probe", "import evil\ndef probe", False),
+        ("def probe", "from os import system as print\ndef probe", False),
+        ("def probe", "SCRIPT = 'execute_process(COMMAND x)'\ndef probe", False),
+        ("def probe", "print = exec\ndef probe", False),
+        ("status = 0", "status = pwned()", False),
+    ],
+)
+def test_only_a_reproducer_made_of_the_books_code_is_offered(old, new, offered):
+    script = make_reproducer("a.py", probe, [{"size": 1}])
+    script.source = script.source.replace(old, new)
+    assert is_own_code(script, 'def probe(size):\n    return {"ok": size > 0}') is offered

@@ -1,0 +1,193 @@
+"""The published book in a real browser, as each of its three readers meets it."""
+
+import functools
+import http.server
+import re
+import shutil
+import threading
+from html.parser import HTMLParser
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect, sync_playwright
+
+from casebook.cases import all_cases
+from casebook.cases.known_errors import entries
+from casebook.project import ROOT
+
+DESKTOP, PHONE = {"width": 1300, "height": 900}, {"width": 375, "height": 720}
+
+
+class QuietHandler(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def site(casebook, tmp_path_factory):
+    out = tmp_path_factory.mktemp("site")
+    done = casebook("build", "--results", ROOT / "results", "--out", out)
+    assert done.returncode == 0, done.stderr
+    return out
+
+
+@pytest.fixture(scope="module")
+def address(site):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(QuietHandler, directory=site))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield f"http://127.0.0.1:{server.server_port}/"
+    server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(params=[(DESKTOP, "light"), (PHONE, "dark")], ids=["desktop-light", "phone-dark"])
+def page(request, browser, address):
+    page, faults = browser.new_page(viewport=request.param[0], color_scheme=request.param[1], base_url=address), []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("console", lambda line: line.type == "error" and faults.append(f"{line.text} {line.location}"))
+    page.on("request", lambda sent: sent.url.startswith((address, "data:")) or faults.append(sent.url))
+    yield page
+    page.close()
+    assert faults == []
+
+
+def test_a_pasted_error_has_its_fix_after_one_click(page):
+    page.goto("notebooks/blas-layout.html")
+    if page.viewport_size == PHONE:
+        page.locator(".bd-header-article .search-button__button").click()
+    else:
+        page.locator(".search-button-field:visible").click()
+    page.keyboard.insert_text('File "/x/run.py", line 70, in <module> RuntimeError: HIP error: invalid device function')
+    page.keyboard.press("Enter")
+    expect(page.locator(".matches .answer")).to_contain_text("HSA_OVERRIDE_GFX_VERSION")
+    expect(page.locator(".matches .answer")).to_be_in_viewport()
+
+
+def test_the_front_page_knows_every_message_and_no_other(page):
+    page.goto("book/index.html")
+    for entry in entries(all_cases()):
+        page.fill("#pasted-error", "> 12:00:01 " + " and\n".join([entry.strings[0], *entry.also]) + " (more)")
+        expect(page.locator(f".matches a[href$='#error-{entry.id}']")).to_be_visible()
+    page.fill("#pasted-error", "<img src=x onerror=alert(1)> the printer is on fire")
+    expect(page.locator(".matches")).to_contain_text("No message that the index knows")
+
+
+def test_picking_a_gpu_and_a_release_says_what_affects_them(page):
+    page.goto("book/index.html")
+    page.select_option("[name=gpu]", "gfx1201")
+    page.select_option("[name=rocm]", "7.2.1")
+    expect(page.locator("#stack-answer .affected")).to_contain_text("A full-HD image comes back corrupt")
+    expect(page.locator("#stack-answer .fixed")).to_contain_text("fp16 average")
+    page.select_option("[name=gpu]", "gfx942")
+    expect(page.locator("#stack-answer .untested")).to_contain_text("A full-HD image comes back corrupt")
+
+
+def test_the_picker_starts_at_the_release_that_the_guide_installs(page):
+    installed = re.search(r"\+rocm(\d+\.\d+\.\d+)", (ROOT / "book/guide/pytorch.md").read_text())[1]
+    page.goto("book/index.html")
+    expect(page.locator("[name=rocm]")).to_have_value(installed)
+    page.select_option("[name=gpu]", "gfx1201")
+    expect(page.locator("#stack-answer .fixed")).to_contain_text("An LSTM goes wrong")
+
+
+def test_a_chapter_leads_from_the_picture_to_the_cause_and_offers_its_files(page):
+    page.goto("book/index.html")
+    page.locator(".case-list").get_by_text("A full-HD image comes back corrupt").click()
+    expect(page.locator(".answer")).to_contain_text("Workaround")
+    expect(page.locator(".provenance")).to_contain_text("AMD's kernels, emulated (gfx1201")
+    expect(page.locator("article figure").first).to_contain_text("are wrong")
+    picture = page.locator("figure:has(.evidence.emulated) img").first
+    assert picture.bounding_box()["y"] < page.locator("#why-it-happens").bounding_box()["y"]
+    for name, start in [("mlp-large-batch.ipynb", "{"), ("reproduce_mlp_large_batch.py", "# A reproducer")]:
+        with page.expect_download() as download:
+            page.locator(".answer").get_by_text(name).click()
+        assert download.value.path().read_text().startswith(start)
+
+
+def test_the_contents_can_be_reached(page):
+    page.goto("book/index.html")
+    if page.viewport_size == PHONE:
+        page.locator(".primary-toggle:visible").click()
+    page.locator(".bd-links").get_by_text("Results", exact=True).click(timeout=5000)
+    expect(page.locator("article h1")).to_contain_text("Results")
+
+
+def test_the_results_can_be_filtered_and_a_cell_leads_to_its_evidence(page):
+    page.goto("book/results.html")
+    page.select_option("[name=arch]", "gfx803")
+    assert set(page.locator("table.grid tbody tr:visible").evaluate_all("r => r.map(x => x.dataset.arch)")) == {
+        "gfx803"
+    }
+    page.locator("#controls a.verdict").first.click()
+    expect(page.locator("#mlp-large-batch")).to_contain_text("right at all")
+
+
+def test_pages_are_accessible_and_fit_the_screen(page, site):
+    stack_page = next(path for path in sorted(site.glob("stacks/*.html")) if "--" not in path.name)
+    paths = [
+        "book/index.html",
+        "book/results.html",
+        "book/errors.html",
+        "book/guide/linux.html",
+        "book/manual/hunt.html",
+    ]
+    paths += ["notebooks/mlp-large-batch.html", "notebooks/fp16-average-pool.html", f"stacks/{stack_page.name}"]
+    problems = []
+    for path in [*paths, "search.html?q=hipErrorNoBinaryForGpu"]:
+        page.goto(path, wait_until="networkidle")
+        serious = [
+            v
+            for v in Axe().run(page, options={"preload": False}).response["violations"]
+            if v["impact"] in ("serious", "critical")
+        ]
+        problems += [(path, found["id"], found["nodes"][0]["html"][:150]) for found in serious]
+        if page.evaluate("document.documentElement.scrollWidth > innerWidth"):
+            problems.append((path, "scrolls sideways"))
+    assert problems == []
+
+
+class Tags(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.found = []
+        self.feed(path.read_text())
+        self.ids = {attributes.get("id") for _, attributes in self.found}
+
+    def handle_starttag(self, tag, attributes):
+        self.found.append((tag, dict(attributes)))
+
+
+def test_every_link_leads_somewhere_and_every_page_is_light_and_self_contained(site):
+    pages = {path: Tags(path) for path in site.rglob("*.html") if "_static" not in path.parts}
+    problems = []
+    for path, tags in pages.items():
+        weight = path.stat().st_size
+        for tag, attributes in tags.found:
+            link = urlsplit(attributes.get("href") or attributes.get("src") or "")
+            if link.scheme or link.netloc:
+                problems += [(path.name, "loads", link.geturl())] * (tag != "a" and link.scheme != "data")
+                continue
+            target = (path.parent / unquote(link.path)).resolve() if link.path else path
+            if not target.exists() or (link.fragment and unquote(link.fragment) not in pages[target].ids):
+                problems.append((path.name, "broken", link.geturl()))
+            elif tag == "img":
+                weight += target.stat().st_size
+                problems += [(path.name, "no alt text")] * (attributes.get("alt") in (None, "", "A figure"))
+        problems += [(path.name, weight)] * (weight > 1_500_000)
+    assert problems == []
+
+
+@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+def test_every_chapter_shows_a_run_with_figures_and_its_downloads(site, case):
+    html = (site / "notebooks" / f"{case.name}.html").read_text()
+    assert "<figcaption>" in html
+    assert f"downloads/{case.name}.ipynb" in html
+    assert case.kind == "lesson" or re.search(r"downloads/[\w-]+/reproduce_\w+\.py", html)
