@@ -306,7 +306,7 @@ case.show_launches(tried, "The kernel and the grid behind each workaround.", nam
 
 # %% [markdown]
 # A pass here depends on the build. Debian's rocBLAS picks a taller tile, while one report finds AMD's own rocBLAS wrong
-# just past 524,288 rows. That report also finds fp16 and bf16 right at up to 1.68 million rows. But a narrower type only
+# just past 524,288 rows. That report also finds fp16 and bf16 right at up to 1.68 million rows. But a narrow type only
 # brings another kernel, which has 65,536 tiles too. So where a narrow type fails, we find its own edge.
 
 # %% tags=["hide-input"]

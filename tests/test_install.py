@@ -15,6 +15,7 @@ def test_the_wheel_runs_and_builds_in_an_empty_folder(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
+        assert sum(member.file_size for member in wheel.infolist() if "results" not in member.filename) < 3_000_000
         metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("/METADATA"))).decode()
     needed = [line for line in metadata.splitlines() if line.startswith("Requires-Dist") and "extra" not in line]
     assert not re.search("sphinx|jupyter-book|torch|tensorflow", "".join(needed))
@@ -22,7 +23,7 @@ def test_the_wheel_runs_and_builds_in_an_empty_folder(tmp_path):
     (empty := tmp_path / "empty").mkdir()
 
     def casebook(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed"), "CASEBOOK_CACHE": str(tmp_path)}
         command = [sys.executable, "-m", "casebook", *arguments]
         return subprocess.run(command, cwd=empty, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -30,6 +31,7 @@ def test_the_wheel_runs_and_builds_in_an_empty_folder(tmp_path):
     casebook("run", "mlp-large-batch", "-p", "width=8", "-p", "height=8", "--device", "cpu")
     casebook("build")
     assert "at 8x8" in (empty / "_build/html/notebooks/mlp-large-batch.html").read_text()
+    assert "figures/" in (empty / "_build/html/notebooks/lstm-large-batch.html").read_text()
 
 
 @pytest.mark.parametrize("name", typer.main.get_command(app).commands)

@@ -20,7 +20,8 @@ from casebook.problems import CasebookError
 from casebook.runs.records import FORMAT, CaseRecord, Finding, Header, Operators, StackFacts, add_up
 
 LOCAL_RUNS = Path("runs")
-MAX_RUN_BYTES = 6_000_000
+MAX_FILE_BYTES = 6_000_000
+MAX_RUN_BYTES = 25_000_000  # fifty cases of 500 KB, which is twice the largest notebook
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -140,8 +141,8 @@ def write_whole(path: Path, text: str) -> None:
 def read_json(path: Path) -> Any:
     if path.is_symlink() or not path.is_file():
         raise CasebookError(f"{path} is missing, or is not a plain file.")
-    if path.stat().st_size > MAX_RUN_BYTES:
-        raise CasebookError(f"{path} is larger than a whole run may be ({MAX_RUN_BYTES // 10**6} MB).")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise CasebookError(f"{path} is larger than a run's file may be ({MAX_FILE_BYTES // 10**6} MB).")
     text = read_text(path)
     try:
         document = json.loads(text, parse_constant=str)
@@ -178,6 +179,8 @@ def load_runs(folders: list[Path]) -> tuple[list[Run], list[str]]:
     """The runs in these folders, oldest first, and a line for each one that cannot be read."""
     runs, complaints = [], []
     for results in folders:
+        if (note := results / "left-out.txt").is_file():
+            complaints.append(f"{read_text(note)} published runs, which do not fit in a wheel. Build from a clone.")
         for folder in sorted(results.glob("[!.]*/")):
             try:
                 if folder.is_symlink():

@@ -98,7 +98,8 @@ def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Re
     candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
     for result in sorted(candidates, key=partial(_merit, case), reverse=True):
         try:
-            return result, read_cells(result.run.notebook_path(case.name))
+            if cells := read_cells(result.run.notebook_path(case.name)):  # a wheel holds only the best notebooks
+                return result, cells
         except CasebookError as error:
             complaints.append(str(error))
     return None, []

@@ -12,7 +12,7 @@ def command(
 ) -> None:
     """Build the book from stored runs. It needs no GPU and no network, and executes no case."""
     from casebook.problems import CasebookError
-    from casebook.project import ROOT
+    from casebook.runs.shipped import shipped_results
     from casebook.runs.store import LOCAL_RUNS
     from casebook.site.building import build_book
     from casebook.terminal import progress
@@ -21,7 +21,7 @@ def command(
         raise CasebookError(f'There is no folder of runs "{results}".')
     if results and (results / "run.json").exists():
         raise CasebookError(f"{results} is one run. Give --results the folder that holds it.")
-    folders = [results] if results else [ROOT / "results", Path("results"), LOCAL_RUNS]
+    folders = [results] if results else [shipped_results(), Path("results"), LOCAL_RUNS]
     for complaint in build_book(list(dict.fromkeys(folder.resolve() for folder in folders)), out.resolve()):
         progress(f"Left out: {complaint}")
     print(f"The book is at {out.resolve() / 'index.html'}")
