@@ -257,8 +257,8 @@ if case.emulated:
 # %% [markdown]
 # A gfx12 card gives each workgroup its y and z as the two halves of one register, `ttmp7`, and the kernel keeps the low
 # 16 bits as y. Workgroup 65,536 therefore takes itself for workgroup 0. It computes the first rows again, and nobody
-# computes the rows that were its own. The library gets no error, because the HIP call that it uses does not check the
-# grid's height.
+# computes the rows that were its own. The library gets no error, because the HIP call that it uses,
+# `hipExtModuleLaunchKernel`, does not check the grid's height.
 #
 # A gfx11 card escapes because its workgroups get each of x, y and z in a whole register. In Debian's 7.2.4, the library
 # also lays the tiles out along x there.
@@ -305,6 +305,8 @@ case.table(table, f"Workarounds for {name_layer(suspect)}, on {pixels:,} rows.")
 case.show_launches(tried, "The kernel and the grid behind each workaround.", name_kernel)
 
 # %% [markdown]
+# One report finds the same fault in fp64, which we do not run.
+#
 # A pass here depends on the build. Debian's rocBLAS picks a taller tile, while one report finds AMD's own rocBLAS wrong
 # just past 524,288 rows. That report also finds fp16 and bf16 right at up to 1.68 million rows. But a narrow type only
 # brings another kernel, which has 65,536 tiles too. So where a narrow type fails, we find its own edge.
