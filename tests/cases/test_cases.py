@@ -3,7 +3,7 @@
 import pytest
 
 from casebook import CasebookError
-from casebook.cases import all_cases
+from casebook.cases import all_cases, find_case
 
 
 @pytest.mark.parametrize("settings", [b"rate = 0.1", b'title = "My model"', b"not TOML", b"\xe9"])

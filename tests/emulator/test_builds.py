@@ -155,7 +155,7 @@ def test_what_we_do_not_have_is_refused_with_the_list(target, rocm, message):
 
 def test_the_oldest_build_has_rocblas_for_gfx1100():
     build = find_build("5.5.1", find_card("GFX1100"))
-    assert (build.origin, list(build.versions())) == ("Debian", ["rocBLAS"])
+    assert (build.origin, list(build.versions())) == ("Debian", ["rocBLAS", "rocSOLVER"])
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ KERNEL jump(char *base, u64 offset, u32 *) {
   }
 LACKS(unknown, "v_cubeid_f32 v1, v1, v1, v1")
 LACKS(unknown_modifier, "v_mad_u32_u24 v1, v1, v1, v1 clamp")
-LACKS(doubtful_constant, "v_pk_fmac_f16 v1, 1.0, v1")
+LACKS(doubtful_constant, "v_pk_fmac_f16 v1, 1, v1")
 LACKS(hardware_register, "s_getreg_b32 s20, hwreg(HW_REG_HW_ID1)")
 LACKS(rounding, "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3")
 LACKS(trap, "s_trap 2")
