@@ -34,6 +34,7 @@ def out_of_reach(dtype):
 #
 # Someone taught a small network to turn any colour into pure red, and gave it a picture of random colours.
 # At 960x540 the picture came back red. At 1920x1080 it came back corrupt, on the GPU only, with no error.
+# Another report finds the same fault in fp64, which this chapter does not run.
 #
 # The network treats each pixel as one row of a table. Each of its five layers multiplies that table by a matrix of
 # weights. This *matrix product* is called a GEMM, and ROCm's libraries hipBLASLt and rocBLAS do the work.
@@ -238,7 +239,7 @@ if edge.last_good:
 def name_kernel(name):
     """A product kernel's name is hundreds of letters long. It starts with layouts and types, and MT is the tile."""
     parts = re.match(r"((?:[A-Za-z]+_){4}).*?(MT(\d+)x(\d+))", name)
-    return f"{parts[1]}…{parts[2]}…, tile {parts[3]} x {parts[4]}" if parts else name[:40]
+    return f"{parts[1]}…{parts[2]}…, tile {parts[3]}x{parts[4]}" if parts else name[:40]
 
 
 last_good = edge.last_good or min(KNOWN_EDGES[dtype], pixels - 1)
@@ -305,8 +306,6 @@ case.table(table, f"Workarounds for {name_layer(suspect)}, on {pixels:,} rows.")
 case.show_launches(tried, "The kernel and the grid behind each workaround.", name_kernel)
 
 # %% [markdown]
-# One report finds the same fault in fp64, which we do not run.
-#
 # A pass here depends on the build. Debian's rocBLAS picks a taller tile, while one report finds AMD's own rocBLAS wrong
 # just past 524,288 rows. That report also finds fp16 and bf16 right at up to 1.68 million rows. But a narrow type only
 # brings another kernel, which has 65,536 tiles too. So where a narrow type fails, we find its own edge.

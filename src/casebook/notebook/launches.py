@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from casebook.stack import Outcome
 
 _TIMES = "\N{NO-BREAK SPACE}x\N{NO-BREAK SPACE}"
-_RESULTS = {"ok": "✓ right", "wrong": "✗ wrong"}
+_RESULTS = {"ok": "✓\N{NO-BREAK SPACE}right", "wrong": "✗\N{NO-BREAK SPACE}wrong"}
 
 
 def launch_rows(outcomes: Mapping[str, Outcome], describe: Callable[[str], str]) -> list[dict[str, str]]:
