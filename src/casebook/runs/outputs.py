@@ -15,6 +15,7 @@ from casebook.runs.exhibits import EXHIBIT, METADATA_KEY, Exhibit, Figure, Noteb
 from casebook.runs.store import read_json
 
 _LONGEST_TEXT = 20_000
+_MOST_PIXELS = 25_000_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ Output = Exhibit | Picture | str
 
 @dataclass(frozen=True)
 class StoredCell:
-    is_code: bool
+    is_code: bool  # the notebook's own, so not the parameters that papermill adds
     source: str
     outputs: list[Output]
 
@@ -44,15 +45,15 @@ def read_cells(path: Path) -> list[StoredCell]:
     try:
         return [
             StoredCell(
-                cell["cell_type"] == "code",
+                cell["cell_type"] == "code" and "injected-parameters" not in cell.get("metadata", {}).get("tags", []),
                 "".join(cell["source"]),
                 [shown for output in cell.get("outputs", []) if (shown := _read_output(output))],
             )
             for cell in notebook["cells"]
-            if "injected-parameters" not in cell.get("metadata", {}).get("tags", [])
         ]
     except (
         KeyError,
+        IndexError,
         TypeError,
         AttributeError,
         ValueError,
@@ -66,11 +67,15 @@ def read_cells(path: Path) -> list[StoredCell]:
 
 def _read_output(output: dict[str, Any]) -> Output | None:
     data, fields = output.get("data", {}), output.get("metadata", {}).get(METADATA_KEY)
+    if not isinstance(data, dict):
+        raise TypeError("an output's data is a table of types")
     exhibit = EXHIBIT.validate_python(fields) if fields else None
     if "image/png" in data:
         png = base64.b64decode("".join(data["image/png"]))
         with warnings.catch_warnings(action="error"), Image.open(io.BytesIO(png), formats=["PNG"]) as image:
-            image.verify()
+            if image.width * image.height > _MOST_PIXELS:
+                raise ValueError("the picture is too large")
+            image.load()
             return Picture(
                 exhibit if isinstance(exhibit, Figure) else Figure(caption="", alt="A figure"), png, image.size
             )

@@ -64,13 +64,16 @@ def _unzip(path: Path, folder: Path) -> None:
             room = MAX_RUN_BYTES
             for name, member in members.items():
                 if name.startswith(tops[0]) and _RUN_FILE.fullmatch(inner := name.removeprefix(tops[0])):
+                    # zipfile inflates the other kinds without a limit, whatever size is asked for.
+                    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                        raise CasebookError(f"{path} is compressed in an unusual way. Zip it again with Deflate.")
                     with archive.open(member) as stream:
                         data = stream.read(room + 1)
                     if (room := room - len(data)) < 0:
                         raise CasebookError(f"{path} unpacks to more than a run may be ({MAX_RUN_BYTES // 10**6} MB).")
                     (folder / inner).parent.mkdir(exist_ok=True)
                     (folder / inner).write_bytes(data)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError) as error:
         raise CasebookError(f"{path} is neither a run's folder nor a readable zip: {error}.") from None
 
 

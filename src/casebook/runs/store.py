@@ -1,6 +1,7 @@
 """Runs on disk. Every file appears whole or not at all, and a reader trusts none of them."""
 
 import json
+import math
 import os
 import re
 import secrets
@@ -145,12 +146,18 @@ def read_json(path: Path) -> Any:
         raise CasebookError(f"{path} is larger than a run's file may be ({MAX_FILE_BYTES // 10**6} MB).")
     text = read_text(path)
     try:
-        document = json.loads(text, parse_constant=str)
+        document = json.loads(text, parse_float=_finite, parse_constant=str if path.suffix == ".ipynb" else _finite)
         if "\\ud" in text.lower():
             json.dumps(document, ensure_ascii=False).encode()  # half a surrogate pair could never be written out
     except (ValueError, RecursionError) as error:
         raise CasebookError(f"{path} is damaged: {error}") from None
     return document
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"it holds the number {text[:20]}, which is not finite")
+    return number
 
 
 def load_run(folder: Path) -> Run:
