@@ -64,14 +64,14 @@ def has_rocm_torch(python: str) -> bool:
 
 def hardware() -> tuple[str, list[str]]:
     """The best GPU's vendor, and the AMD targets to install for: the cards', or else the integrated GPU's."""
-    from casebook.worker.describe import INTEGRATED, driver_archs, has_amd_gpu
+    from casebook.worker.machine import INTEGRATED, driver_gpus, has_amd_gpu
 
     nvidia = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
     if nvidia:
         if has_amd_gpu():  # most often the processor's own
             say("This machine has an AMD GPU too. To test that one, pass --python with a ROCm torch's Python.")
         return "nvidia", []
-    archs = set(filter(None, driver_archs()))
+    archs = {gpu["arch"] for gpu in driver_gpus() if gpu["arch"]}
     return ("amd", sorted(archs - INTEGRATED or archs)) if has_amd_gpu() else ("cpu", [])
 
 

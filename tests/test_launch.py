@@ -64,8 +64,8 @@ def test_a_gpu_is_tested_itself_unless_the_emulator_is_asked_for(launch, vendor)
 @pytest.mark.parametrize(("present", "installed"), [("gfx1036 gfx1201", "gfx1201"), ("gfx1151", "gfx1151")])
 def test_it_installs_for_an_integrated_gpu_only_if_there_is_no_card(module, monkeypatch, present, installed):
     monkeypatch.setattr("shutil.which", lambda _: None)
-    monkeypatch.setattr("casebook.worker.describe.has_amd_gpu", lambda: True)
-    monkeypatch.setattr("casebook.worker.describe.driver_archs", present.split)
+    monkeypatch.setattr("casebook.worker.machine.has_amd_gpu", lambda: True)
+    monkeypatch.setattr("casebook.worker.machine.driver_gpus", lambda: [{"arch": arch} for arch in present.split()])
     assert module.hardware() == ("amd", [installed])
 
 

@@ -7,6 +7,8 @@ import venv
 import pytest
 
 from casebook.doctor.from_machine import diagnose_machine
+from casebook.stack import Stack
+from casebook.worker.describe import describe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the made-up machines run Linux")
 
@@ -15,7 +17,8 @@ import os, sys, time
 from types import SimpleNamespace as Plain
 {on_import}
 __version__, float32 = {version!r}, None
-version = Plain(hip="7.2.53211" if "rocm" in __version__ else None, cuda="13.0" if "+cu" in __version__ else None)
+hip = "7.2.53211" if "rocm" in __version__ or "git" in __version__ else None
+version = Plain(hip=hip, cuda="13.0" if "+cu" in __version__ else None)
 _C = Plain(_cuda_getArchFlags=lambda: {targets!r})
 _gpus = [Plain(name="Radeon " + arch, gcnArchName=arch + ":xnack-") for arch in {sees!r}]
 cuda = Plain(is_available=lambda: bool(_gpus), device_count=lambda: 0, get_device_properties=_gpus.__getitem__)
@@ -216,3 +219,29 @@ def test_wsl_needs_dxg_and_no_kernel_driver(machine):
 def test_a_python_with_no_framework_gets_the_install_command(machine):
     assert (machine.cards("gfx1100").diagnose(), machine.notes) == ([], ["no-framework"])
     assert "torch[device-gfx1100]" in machine.text
+
+
+def test_wsl_with_another_makers_gpu_does_not_blame_its_cuda_build(machine):
+    machine.write("proc/sys/kernel/osrelease", "6.6.87.2-microsoft-standard-WSL2").write("dev/dxg")
+    assert machine.torch(version="2.9.1+cu130").diagnose() == ["no-amd-gpu"]
+    assert machine.write("usr/lib/wsl/drivers/u01.inf_amd64_f6/amdxc64.so").diagnose() == ["cuda-build-on-amd"]
+
+
+@pytest.mark.parametrize(
+    ("torch", "version_file", "installed", "rocm"),
+    [
+        ("2.14.0a0+rocm7.15.0a20260713", "opt/rocm", "6.4.1-83", "7.15.0a20260713"),
+        ("2.9.1+rocm7.2.0.lw.git7e1940d4", "opt/rocm", "6.4.1-83", "7.2.0"),
+        ("2.9.0a0+git1c57644", "opt/rocm", "6.4.1-83", "7.2"),  # built from source, with HIP 7.2
+        ("2.9.0a0+git1c57644", "opt/rocm", "7.2.4-93", "7.2.4"),
+        (None, "opt/rocm/core", "10.0.0", "10.0.0"),
+    ],
+)
+def test_a_run_and_the_doctor_describe_a_machine_alike(machine, torch, version_file, installed, rocm):
+    machine.cards("gfx1100").write(f"{version_file}/.info/version", installed)
+    (machine.torch("gfx1100", version=torch) if torch else machine.tensorflow()).diagnose()
+    with Stack(machine.python, preload=()) as stack:
+        recorded = stack.probe(describe, wanted="auto", root=str(machine.root)).get("stack")
+    facts = machine.report.facts
+    assert (recorded["arch"], recorded["rocm"]) == (facts.gpus[0].arch, facts.rocm) == ("gfx1100", rocm)
+    assert machine.report.checks["Driver"] == f"amdgpu {recorded['driver']}" == "amdgpu 6.16.6"

@@ -4,7 +4,7 @@ import pytest
 
 from casebook.runs.records import StackFacts
 from casebook.stack import inspect_stack
-from casebook.worker.describe import driver_version, wsl_has_amd_gpu
+from casebook.worker.machine import driver_version, has_amd_gpu
 
 
 @pytest.mark.parametrize(
@@ -35,10 +35,10 @@ def test_an_amd_gpu_under_wsl(tmp_path, monkeypatch, file, is_amd):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).touch()
     monkeypatch.syspath_prepend(tmp_path / "site")
-    assert not wsl_has_amd_gpu(tmp_path)
+    assert not has_amd_gpu(tmp_path)
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/dxg").touch()
-    assert wsl_has_amd_gpu(tmp_path) == is_amd
+    assert has_amd_gpu(tmp_path) == is_amd
 
 
 @pytest.mark.parametrize("name", ["HSA_OVERRIDE_GFX_VERSION", "HSA_OVERRIDE_GFX_VERSION_1"])

@@ -3,9 +3,10 @@
 import re
 
 from casebook.cases.known_errors import Entry
-from casebook.doctor.facts import Build, Facts, Gpu
+from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.products import product_table
 from casebook.doctor.report import Remark
+from casebook.worker.machine import Build
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 ISOLATION_SOURCE = (

@@ -1,17 +1,16 @@
 """What is known of a stack, whether it was read from a paste or from the machine. None means not known."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-from casebook.doctor.products import likely_arch, product_table
-
-Build = Literal["rocm", "cuda", "cpu"]
+from casebook.doctor.products import likely_arch
+from casebook.worker.machine import INTEGRATED, Build
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str | None = None
     arch: str | None = None
+    seen_as_integrated: bool = False  # by a framework, which knows even under an override
 
     @property
     def target(self) -> str | None:
@@ -20,8 +19,7 @@ class Gpu:
 
     @property
     def integrated(self) -> bool:
-        known = product_table().targets.get(self.target or "")
-        return bool(known and known.integrated)
+        return self.seen_as_integrated or self.target in INTEGRATED
 
     def __str__(self) -> str:
         if self.name and self.target:

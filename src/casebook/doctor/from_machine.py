@@ -8,14 +8,14 @@ from casebook.cases import Case
 from casebook.cases.known_errors import Entry, entries, messages_in
 from casebook.cases.pasted_text import Text
 from casebook.doctor import advice
-from casebook.doctor.facts import Build, Facts, Gpu
-from casebook.doctor.paste import rocm_of_hip, rocm_of_wheel
+from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.report import Remark, Report
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
 from casebook.stack.link import Link
 from casebook.targets import runs_on
-from casebook.worker.examine import examine_machine, examine_tensorflow, examine_torch
+from casebook.worker.examine import DeviceFile, Machine, examine_machine, examine_tensorflow, examine_torch
+from casebook.worker.machine import Build, FrameworkGpu, rocm_in_use
 
 _SUM = 5050
 _BUILDS = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}
@@ -32,7 +32,7 @@ class Framework:
     build: Build | None = None
     hip: str | None = None
     targets: list[str] = field(default_factory=list)
-    gpus: list[dict[str, str | None]] | None = None
+    gpus: list[FrameworkGpu] | None = None
     sum: float | None = None
 
     def __str__(self) -> str:
@@ -52,30 +52,31 @@ def diagnose_machine(python: str | None, cases: list[Case], timeout: float = 120
         machine = stack.probe(examine_machine, fresh=True, root=root)
         if not machine.ok:
             raise CasebookError(f'The stack "{python or "python"}" could not be examined: {machine.reason}.')
-        frameworks = [_examine(stack, name) for name in machine.value["frameworks"]]
+        frameworks = [_examine(stack, name, root) for name in machine.value["frameworks"]]
     report = _Examination(machine.value, frameworks, entries(cases)).run()
     if report.facts.gpus:
         report.add_cases(cases)
     return report
 
 
-def _examine(stack: Stack, name: str) -> Framework:
+def _examine(stack: Stack, name: str, root: str) -> Framework:
     steps: dict[str, Any] = {}
-    outcome = stack.probe(examine_torch if name == "torch" else examine_tensorflow, fresh=True, on_report=steps.update)
+    probe = examine_torch if name == "torch" else examine_tensorflow
+    outcome = stack.probe(probe, fresh=True, on_report=steps.update, root=root)
     return Framework(name, outcome, **steps)
 
 
 class _Examination:
-    def __init__(self, machine: dict[str, Any], frameworks: list[Framework], index: list[Entry]) -> None:
+    def __init__(self, machine: Machine, frameworks: list[Framework], index: list[Entry]) -> None:
         self.machine, self.frameworks = machine, frameworks
         self.index = {entry.id: entry for entry in index}
-        self.variables: dict[str, str] = machine["variables"]
+        self.variables = machine["variables"]
         seen = next((framework.gpus for framework in frameworks if framework.gpus), [])
-        self.seen = [Gpu(gpu["name"], (gpu["arch"] or "").split(":")[0] or None) for gpu in seen]
+        self.seen = [Gpu(gpu["name"], gpu["arch"], gpu["integrated"]) for gpu in seen]
         self.offered = [Gpu(gpu["name"], gpu["arch"]) for gpu in machine["gpus"]]
         # Where the driver and a framework list the same GPUs, the framework has the better names.
         if [gpu.arch for gpu in self.offered] == [gpu.arch for gpu in self.seen]:
-            self.offered = self.seen
+            self.offered = [replace(gpu, name=gpu.name or self.offered[n].name) for n, gpu in enumerate(self.seen)]
         self.gpus = self.offered or self.seen or [Gpu(name) for name in machine["adapters"]]
         self.report = Report(self._facts())
 
@@ -97,16 +98,14 @@ class _Examination:
         return self.report
 
     def _facts(self) -> Facts:
-        installed = self.machine["packages"]
-        packages = {name: version for name, version in installed.items() if not name.startswith("rocm")}
+        packages = dict(self.machine["packages"])
         for framework in self.frameworks:
             if framework.version and (framework.name == "torch" or not any("tensorflow" in name for name in packages)):
                 packages[framework.name] = framework.version
-        # A wheel brings its own ROCm, so the one in /opt is the last to be believed.
-        versions = [*map(rocm_of_wheel, packages.values()), installed.get("rocm-sdk-core")]
-        versions += [rocm_of_hip(framework.hip) for framework in self.frameworks if framework.hip]
-        rocm = next(filter(None, versions), self.machine["installed_rocm"])
-        return Facts(self.gpus, rocm, packages, self.variables)
+        hip = next((framework.hip for framework in self.frameworks if framework.hip), None)
+        rocm = rocm_in_use(packages, hip, self.machine["installed_rocm"])
+        shown = {name: version for name, version in packages.items() if not name.startswith(("rocm", "numpy", "keras"))}
+        return Facts(self.gpus, rocm, shown, self.variables)
 
     def _describe(self) -> None:
         machine, checks = self.machine, self.report.checks
@@ -130,13 +129,16 @@ class _Examination:
             summary = "WSL has no `/dev/dxg`, through which it reaches the Windows driver."
             fix = "Use WSL 2 with AMD's Adrenalin driver installed in Windows. A container needs `--device /dev/dxg`."
             missing = Remark("dxg-missing", summary, fix, "https://github.com/ROCm/librocdxg")
-            return self._hidden() if machine["dxg"] else missing
-        if not self.gpus and not machine["kfd"]:
+            if not machine["dxg"]:
+                return missing
+            if machine["has_amd_gpu"] or any(framework.build == "rocm" for framework in self.frameworks):
+                return self._hidden()
+        if not self.gpus and not machine["has_amd_gpu"]:
             fix = (
                 "Check that the card is seated and powered (`lspci -d 1002:`), or passed through to a virtual machine."
             )
-            if machine["system"] == "windows":
-                fix = "Install AMD's Adrenalin driver, and look for the card in Device Manager."
+            if machine["system"] in ("windows", "wsl"):
+                fix = "Install AMD's Adrenalin driver in Windows, and look for the card in Device Manager."
             return Remark("no-amd-gpu", "No AMD GPU was found on this machine.", fix)
         return (self._no_access() if machine["system"] == "linux" else None) or self._hidden()
 
@@ -144,7 +146,7 @@ class _Examination:
         machine = self.machine
         if not machine["driver"]:
             return Remark.of(self.index["rock-module-not-loaded"])
-        renders = [gpu["render"] for gpu in machine["gpus"] if gpu["render"]]
+        renders = machine["render_nodes"]
         if machine["container"] and (not machine["kfd"] or machine["gpus"] and not renders):
             summary = f"This container was started without `{'/dev/dri' if machine['kfd'] else '/dev/kfd'}`."
             return Remark.of(self.index["kfd-missing"], summary=summary)
@@ -156,7 +158,7 @@ class _Examination:
             return self._no_permission("/dev/dri/renderD*", renders[0])
         return None
 
-    def _no_permission(self, path: str, file: dict[str, Any]) -> Remark:
+    def _no_permission(self, path: str, file: DeviceFile) -> Remark:
         if self.machine["container"]:
             fix = f"Start the container with `--group-add {file['gid']}`."
         elif file["needs_login"]:
@@ -224,7 +226,7 @@ class _Examination:
             self.report.notes += known
             return
         if framework.build in ("cuda", "cpu"):
-            if self.gpus or self.machine["dxg"]:
+            if self.gpus or self.machine["has_amd_gpu"]:
                 add(self._wrong_build(framework.name, framework.build))
             return
         lack = self._lack_of_code(framework)
@@ -276,7 +278,7 @@ class _Examination:
         return Remark(f"{name}-sum-fails", f"{name} cannot add the numbers 1 to 100 on the GPU: {result}.", fix)
 
 
-def _group(file: dict[str, Any]) -> str:
+def _group(file: DeviceFile) -> str:
     return str(file["group"] or file["gid"])
 
 

@@ -3,8 +3,9 @@
 import re
 
 from casebook.cases.pasted_text import Text
-from casebook.doctor.facts import Build, Facts
+from casebook.doctor.facts import Facts
 from casebook.doctor.paste_gpus import read_gpus
+from casebook.worker.machine import Build, rocm_of_hip, rocm_of_wheel
 
 # What shows that a paste holds a tool's output, even if it was cut before anything of use.
 _TOOLS = {
@@ -40,8 +41,6 @@ _ROCM_VERSIONS = [
     rf"compute-rocm-rel-{_VERSION}",
     rf"rocm(?<![\w-]rocm): {{1,9}}v?{_VERSION}",
 ]
-# From here on HIP's own version no longer follows ROCm's: ROCm 10.2 has HIP 7.17.
-_HIP_PARTS_FROM = (7, 15)
 
 _ROCM_WORDS = re.compile(r"\bhip(?:\b|error|blas|rtc)|miopen|rocblas|hsa_status|rocm error|rccl")
 
@@ -87,19 +86,6 @@ def is_from_rocm(line: str) -> bool:
     return _ROCM_WORDS.search(line.lower()) is not None
 
 
-def rocm_of_wheel(version: str) -> str | None:
-    found = re.search(rf"[+.]rocm(?:sdk)?{_VERSION}", version)
-    return found[1] if found else None
-
-
-def rocm_of_hip(version: str) -> str | None:
-    """A ROCm version as it stands, or the release that a HIP version (whose third number is a build) belongs to."""
-    numbers = [int(number) for number in re.findall(r"\d+", version)[:3]]
-    if len(numbers) < 2 or _HIP_PARTS_FROM <= tuple(numbers) < (8,) and numbers[2:] != [0]:
-        return None
-    return ".".join(map(str, numbers[:2] if numbers[2:] > [99] else numbers))
-
-
 def _package(text: Text, word: str) -> str | None:
     # A line that states the version beats a list of packages, and a build's own suffix beats a bare requirement.
     between = r"['\")]?(?:==|-|[ :=|\n>]{1,60}(?:out\[\d+\]: )?)['\"]?"
@@ -115,8 +101,8 @@ def _package(text: Text, word: str) -> str | None:
 
 def _rocm(text: Text, packages: dict[str, str]) -> str | None:
     for version in packages.values():
-        if release := rocm_of_wheel(version):
-            return release
+        if numbers := re.match(_VERSION, rocm_of_wheel(version) or ""):
+            return numbers[0]  # a paste may cut a nightly's date short
     for pattern in _ROCM_VERSIONS:
         if (found := text.first(pattern)) and (release := rocm_of_hip(found[1])):
             return release

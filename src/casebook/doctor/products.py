@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from casebook.worker.describe import INTEGRATED
+from casebook.worker.machine import INTEGRATED
 
 
 @dataclass(frozen=True)
