@@ -66,6 +66,10 @@ def make_model(shape, form):
 # ONNX Runtime hands each operator to a *provider*: ROCm, MIGraphX, CUDA or the CPU. When a GPU's provider cannot take
 # one, the CPU does, without a word, and the test passes for the wrong reason. So we read from the profile who really
 # ran it, and skip the check if that was not the device.
+#
+# On an AMD GPU, only the ROCm provider takes this operator to MIOpen, and ONNX Runtime 1.23 removed that provider.
+# Its successor, MIGraphX, turns the pool into a mean with a kernel of its own. You can try it with
+# `-p provider=MIGraphX`, but a pass there does not clear MIOpen.
 
 
 # %% tags=["hide-input"]
@@ -73,7 +77,7 @@ def run_model(model, images, provider, device):
     """The output, and the providers that did the averaging."""
     import onnxruntime
 
-    wanted = ["CPU"] if device == "cpu" else ["ROCM", "MIGraphX", "CUDA"] if provider == "auto" else [provider]
+    wanted = ["CPU"] if device == "cpu" else ["ROCM", "CUDA"] if provider == "auto" else [provider]
     present = [name for name in wanted if name + "ExecutionProvider" in onnxruntime.get_available_providers()]
     if not present:
         return None, []
@@ -117,7 +121,7 @@ def pool(height, width, seed, device, provider="auto", channels=3, top=1.0, form
     means, ran_on = run_model(make_model(images.shape, form), images, provider, device)
 
     if not ran_on:
-        return {"skip": "this ONNX Runtime has no provider for the GPU, or not the one asked for"}
+        return {"skip": f"this ONNX Runtime has no {'ROCM or CUDA' if provider == 'auto' else provider} provider"}
     if device != "cpu" and "CPUExecutionProvider" in ran_on:
         return {"skip": "ONNX Runtime fell back to the CPU, so the GPU was not tested"}
     return {**judge_means(means, images, ran_on[0]), "provider": ran_on[0]}
@@ -136,9 +140,11 @@ def is_too_small(outcome):
 
 same = {"seed": seed, "provider": provider}
 reported_input = {"height": side, "width": side, "top": 1.1}
-outcome = stack.probe(pool, **reported_input, **same)
-ran = {"provider": outcome.get("provider")}
-case.record("the mean, by ONNX Runtime", outcome, signature=is_too_small, **ran)
+on_amd = case.facts.vendor == "amd"
+beside_miopen = "MIGraphX does not use MIOpen for this pool" if on_amd and provider == "MIGraphX" else ""
+by_onnx = stack.probe(pool, **reported_input, **same)
+ran = {"provider": by_onnx.get("provider"), "out_of_reach": beside_miopen}
+case.record("the mean, by ONNX Runtime", by_onnx, signature=is_too_small, **ran)
 
 # %% [markdown]
 # Upstream found that MIOpen's kernel added the values one by one into a total that was itself fp16. We *plant* a kernel
@@ -244,7 +250,7 @@ def pool_square(side, device, **arguments):
 for on in (stack, model):
     edge = find_edge(pool_square, "side", range(1, side + 1), on=on, **same)
     case.show_search(edge)
-    case.record("the size at which the mean goes wrong", edge)
+    case.record("the size at which the mean goes wrong", edge, out_of_reach=beside_miopen if on is stack else "")
 
 # %% [markdown]
 # ## Why it happens
@@ -288,7 +294,8 @@ def is_stack_overflow(outcome):
 
 crash_input = {"height": 410, "width": 400, "channels": 64, "top": None}
 outcome = stack.probe(pool, **crash_input, **same)
-case.record("the crash, by ONNX Runtime", outcome, signature=is_stack_overflow, provider=outcome.get("provider"))
+ran = {"provider": outcome.get("provider"), "out_of_reach": beside_miopen}
+case.record("the crash, by ONNX Runtime", outcome, signature=is_stack_overflow, **ran)
 
 # %% [markdown]
 # The kernel copied the whole image into the private memory of one GPU thread. At 2 bytes a pixel that is 328,000 bytes,
@@ -380,6 +387,9 @@ if not lacking:
 # Two more routes to the same average tell the layers apart. torch has its own pooling kernels: if it is right where
 # ONNX Runtime is wrong, the GPU is sound. `MIOpenDriver`, which comes with MIOpen, calls the library with no framework
 # at all: if it is wrong too, the fault is MIOpen's.
+#
+# `scripts/run` installs ONNX Runtime for the CPU only. On an AMD GPU with no `MIOpenDriver` either, nothing here
+# reaches MIOpen. The case is then `inconclusive`, even if torch is right.
 
 
 # %%
@@ -408,17 +418,25 @@ def pool_with_driver(channels, height, width, device):
     command = [driver, *driver_arguments(channels, height, width)]
     ended = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
     said = ended.stdout + ended.stderr
-    # Its exit status may be 0 when its own check has failed.
-    verdict = re.search(r"stack (frame )?size .*exceed.*|Forward Pooling Verif.*", said)
-    if not verdict:
-        raise RuntimeError(f"MIOpenDriver gave no verdict, and status {ended.returncode}: {said.strip()[-200:]}")
-    return {"ok": "Verifies" in verdict[0], "summary": verdict[0].strip()}
+    if overflow := re.search(r"stack (frame )?size .*exceed.*", said):
+        return {"ok": False, "summary": overflow[0].strip()}
+    if passed := re.search(r"Forward Pooling Verifies.*", said):
+        return {"ok": True, "summary": passed[0].strip()}
+    # It ends with status 0 when its check fails, and it checks the output even if no kernel ran.
+    refusal = re.search(r"MIOpen Error: .*|RunForwardGPU\(\) FAILED.*", said)
+    if not refusal and (failed := re.search(r"(?i)Forward Pooling verification FAILED.*", said)):
+        return {"ok": False, "summary": failed[0].strip()}
+    last_words = refusal[0] if refusal else said.strip()[-200:]
+    raise RuntimeError(f"MIOpenDriver pooled nothing, and gave status {ended.returncode}: {last_words}")
 
 
+by_driver = stack.probe(pool_with_driver, channels=3, height=side, width=side)
+reached_miopen = by_driver.finished or by_onnx.get("provider") == "ROCMExecutionProvider"
+no_miopen = "torch does not use MIOpen for this pool, and no other check reached MIOpen"
 outcome = stack.probe(pool_with_torch, **reported_input, seed=seed)
-case.record("the mean, by torch", outcome, signature=is_too_small)
-outcome = stack.probe(pool_with_driver, channels=3, height=side, width=side)
-case.record("the mean, by MIOpenDriver", outcome, signature=lambda o: o.says("(?i)Failed"))
+unreached = no_miopen if on_amd and not reached_miopen else ""
+case.record("the mean, by torch", outcome, signature=is_too_small, out_of_reach=unreached)
+case.record("the mean, by MIOpenDriver", by_driver, signature=lambda o: o.says("(?i)verification FAILED"))
 outcome = stack.probe(pool_with_driver, channels=64, height=410, width=400)
 case.record("the crash, by MIOpenDriver", outcome, signature=is_stack_overflow)
 

@@ -11,7 +11,7 @@ OVERFLOW = "error: stack frame size (328004) exceeds limit (131056) in function 
 # A ROCm provider that is really the CPU's. With `faulty` its sum saturates at 1,000, and a large window does not build.
 ROCM_PROVIDER = """
 import os, numpy, onnxruntime
-os.environ["PATH"] = {folder!r} + os.pathsep + os.environ["PATH"]
+os.environ["PATH"] = os.environ["ROCM_PATH"] = {folder!r}
 
 def mean(images):
     total = images.sum((2, 3), keepdims=True, dtype=float)
@@ -19,7 +19,8 @@ def mean(images):
 
 class Session(onnxruntime.InferenceSession):
     def __init__(self, model, options, providers):
-        self.is_rocm = {faulty} and providers[0][0] == "ROCMExecutionProvider"
+        self.provider = providers[0][0]
+        self.is_rocm = {faulty} and self.provider == "ROCMExecutionProvider"
         super().__init__(model, options, providers=["CPUExecutionProvider"])
 
     def run(self, names, inputs):
@@ -33,11 +34,12 @@ class Session(onnxruntime.InferenceSession):
         path = super().end_profiling()
         text = open(path).read()
         with open(path, "w") as profile:
-            profile.write(text.replace("CPUExec", "ROCMExec") if self.is_rocm else text)
+            took_it = self.is_rocm or self.provider == "MIGraphXExecutionProvider"
+            profile.write(text.replace("CPUExecutionProvider", self.provider) if took_it else text)
         return path
 
 onnxruntime.InferenceSession = Session
-onnxruntime.get_available_providers = lambda: ["ROCMExecutionProvider", "CPUExecutionProvider"]
+onnxruntime.get_available_providers = lambda: [{provider!r} + "ExecutionProvider", "CPUExecutionProvider"]
 
 def tensor(values):
     return SimpleNamespace(to=lambda _: tensor(values), cpu=lambda: tensor(values), numpy=lambda: values)
@@ -47,23 +49,32 @@ torch.nn = SimpleNamespace(functional=SimpleNamespace(avg_pool2d=lambda images, 
 """
 
 
+# MIOpenDriver's standard output and error for the two images, as driver/pool_driver.hpp and main.cpp print them.
+# It checks its output even after an error, and ROCm 5.4.2's then ends with status 0.
+FAILED = "Forward Pooling verification FAILED !!"
+MIOPEN_5_4 = [(FAILED, ""), (FAILED, f"{OVERFLOW}\nMIOpen Error: Code object build failed")]
+MIOPEN_SOUND = [("Forward Pooling Verifies on CPU and GPU", "")] * 2
+MIOPEN_NOT_RUN = [("RunForwardGPU() FAILED, rc = 0x7\nForward Pooling verification FAILED", "")] * 2
+DRIVER = """#!{python} -I
+import sys
+output, errors = {answers!r}[" ".join(sys.argv[1:])]
+print("MIOpenDriver", *sys.argv[1:])
+print(errors, file=sys.stderr)
+print(output)
+"""
+
+
 @pytest.fixture
 def rocm_stack(pretend_gpu, tmp_path):
-    def make(faulty):
-        answers = {
-            "1x3x255x255,195075x65025x255x1 -y 255 -x 255": "Forward Pooling Verification Failed !!",
-            "1x64x410x400,10496000x164000x400x1 -y 410 -x 400": OVERFLOW,
-        }
-        lines = {
-            f"poolfp16 -M 0 --input {shape} -p 0 -q 0 -v 1 -u 1 -m avg -F 1 -t 1": answer
-            if faulty
-            else "Forward Pooling Verifies on CPU and GPU"
-            for shape, answer in answers.items()
-        }
-        driver = tmp_path / "MIOpenDriver"
-        driver.write_text(f"#!{sys.executable} -I\nimport sys\nprint({lines!r}[' '.join(sys.argv[1:])])\n")
-        driver.chmod(0o755)
-        return pretend_gpu(ROCM_PROVIDER.format(folder=str(tmp_path), faulty=faulty, overflow=OVERFLOW), arch="gfx908")
+    def make(faulty, driver, provider="ROCM"):
+        shapes = ["1x3x255x255,195075x65025x255x1 -y 255 -x 255", "1x64x410x400,10496000x164000x400x1 -y 410 -x 400"]
+        if driver:
+            commands = [f"poolfp16 -M 0 --input {shape} -p 0 -q 0 -v 1 -u 1 -m avg -F 1 -t 1" for shape in shapes]
+            script = DRIVER.format(python=sys.executable, answers=dict(zip(commands, driver, strict=True)))
+            (tmp_path / "MIOpenDriver").write_text(script)
+            (tmp_path / "MIOpenDriver").chmod(0o755)
+        startup = ROCM_PROVIDER.format(folder=str(tmp_path), faulty=faulty, overflow=OVERFLOW, provider=provider)
+        return pretend_gpu(startup, arch="gfx908")
 
     return make
 
@@ -90,7 +101,7 @@ def test_a_healthy_cpu_is_clean_while_the_model_and_amds_compiler_show_both_faul
 
 
 def test_every_device_check_catches_a_faulty_stack(run_case, rocm_stack):
-    run = run_case("fp16-average-pool", python=rocm_stack(faulty=True), offline=True)
+    run = run_case("fp16-average-pool", python=rocm_stack(True, MIOPEN_5_4), offline=True)
     assert run.status == 1
     assert list(run.verdicts("device").values()) == ["reproduced"] * 6
     assert run.edge(EDGE) in [(44, 45), (45, 46)]  # 2,000 values of about 0.5
@@ -100,10 +111,27 @@ def test_every_device_check_catches_a_faulty_stack(run_case, rocm_stack):
 
 
 def test_a_silent_fall_back_to_the_cpu_is_not_a_clean_gpu(run_case, rocm_stack):
-    run = run_case("fp16-average-pool", python=rocm_stack(faulty=False), offline=True)
+    run = run_case("fp16-average-pool", python=rocm_stack(False, MIOPEN_SOUND), offline=True)
     assert run.status == 0
     for check in (MEAN, CRASH, EDGE):
         assert run.finding(check)["verdict"] == "skipped"
         assert "fell back to the CPU" in run.finding(check)["reason"]
+    assert run.finding("the mean, by torch")["verdict"] == "clean"
     assert run.finding("the mean, by MIOpenDriver")["verdict"] == "clean"
     assert run.finding("the crash, by MIOpenDriver")["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(
+    ("installed", "asked", "driver", "by_onnx", "by_driver"),
+    [
+        ("Azure", "auto", None, "skipped", "skipped"),  # the wheel for the CPU, which scripts/run installs
+        ("MIGraphX", "MIGraphX", MIOPEN_NOT_RUN, "inconclusive", "inconclusive"),
+    ],
+)
+def test_nothing_is_clean_where_miopen_was_not_reached(
+    run_case, rocm_stack, installed, asked, driver, by_onnx, by_driver
+):
+    python = rocm_stack(False, driver, installed)
+    run = run_case("fp16-average-pool", f"provider={asked}", python=python, offline=True)
+    assert list(run.verdicts("device").values()) == [*[by_onnx] * 3, "inconclusive", *[by_driver] * 2]
+    assert "no other check reached MIOpen" in run.finding("the mean, by torch")["reason"]
