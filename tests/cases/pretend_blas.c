@@ -1,6 +1,7 @@
 /* A stand-in for rocBLAS and HIP (or, with -DCUDA, cuBLAS and its runtime), with their signatures and statuses.
    "Device" memory is a separate allocation, so a caller that forgets a copy gets wrong answers.
-   -DSTRAY adds a write past the output in some fp32 calls, and -DSKEW makes fp64 products 0.1% too large. */
+   -DSTRAY adds a write past the output in some fp32 calls, and -DSKEW makes fp64 products 0.1% too large.
+   With -DDLL it is as on Windows: it names its runtime, and a look-up in it does not find the runtime's functions. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,6 +13,12 @@ enum { AS_IS = 0, TURNED = 1, INVALID = 7 };
 #define RUNTIME(name) hip##name
 #define BLAS(lower, upper) rocblas_##lower
 enum { AS_IS = 111, TURNED = 112, INVALID = 4 };
+#endif
+
+#ifdef DLL
+#undef RUNTIME
+#define RUNTIME(name) unreachable##name
+const char imports[] = "amdhip64_7.dll";
 #endif
 
 static int selected, calls;

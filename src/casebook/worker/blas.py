@@ -9,7 +9,9 @@ import contextlib
 import ctypes
 import glob
 import importlib
+import mmap
 import os
+import platform
 import re
 import sys
 from ctypes.util import find_library
@@ -26,10 +28,12 @@ def open_blas(device: str) -> Any:
         return _open_cpu_blas()
     with contextlib.suppress(ImportError):
         importlib.import_module("torch")  # its wheel may bring libraries that no search path has
-    for find in (_loaded_library, _installed_library):
+    on_windows = platform.system() == "Windows"
+    for find in [_windows_library] if on_windows else [_loaded_library, _installed_library]:
         if (library := find("rocblas")) is not None:
-            # A look-up in rocBLAS also searches the HIP runtime that it was linked to.
-            blas = SimpleNamespace(name="rocBLAS", runtime=library, prefix="hip", operations={"N": 111, "T": 112})
+            # On Linux, a look-up in rocBLAS also searches the HIP runtime that it was linked to.
+            runtime = _windows_hip(library._name) if on_windows else library
+            blas = SimpleNamespace(name="rocBLAS", runtime=runtime, prefix="hip", operations={"N": 111, "T": 112})
             blas.symbol, create = "rocblas_{}", library.rocblas_create_handle
             break
         if (library := find("cublas")) is not None and (runtime := find("cudart")) is not None:
@@ -119,8 +123,11 @@ def _call_fortran(blas: Any, routine: str, number: Any, arguments: Any) -> None:
 def _open_cpu_blas() -> Any:
     from numpy.linalg import _umath_linalg
 
-    # A look-up in NumPy's module also searches the BLAS that it was linked to.
-    for library in (ctypes.CDLL(_umath_linalg.__file__), _installed_library("blas")):
+    if platform.system() == "Windows":
+        libraries = [ctypes.CDLL(path) for path in _in_site("numpy.libs/*openblas*.dll", "numpy/.libs/*openblas*.dll")]
+    else:  # a look-up in NumPy's module also searches the BLAS that it was linked to
+        libraries = [ctypes.CDLL(_umath_linalg.__file__), _installed_library("blas")]
+    for library in libraries:
         for symbol in ("scipy_{}_64_", "{}_64_", "scipy_{}_", "{}_"):
             if hasattr(library, symbol.format("dgemm")):
                 integer = ctypes.c_int64 if "64" in symbol else ctypes.c_int32
@@ -137,10 +144,38 @@ def _loaded_library(name: str) -> Any:
 
 def _installed_library(name: str) -> Any:
     root, file = os.environ.get("ROCM_PATH", "/opt/rocm"), f"lib{name}.so"
-    folders = [os.path.join(glob.escape(entry), part) for entry in sys.path for part in ("_rocm_sdk_*", "nvidia/*")]
-    in_wheels = [path for folder in folders for path in glob.glob(f"{folder}/lib/{file}*")]
+    in_wheels = _in_site(f"_rocm_sdk_*/lib/{file}*", f"nvidia/*/lib/{file}*")
     for path in (*in_wheels, file, f"{root}/lib/{file}", f"{root}/{name}/lib/{file}", find_library(name)):
         with contextlib.suppress(OSError):
             if path:
                 return ctypes.CDLL(path)
     return None
+
+
+def _in_site(*patterns: str) -> list[str]:
+    wanted = [os.path.join(glob.escape(entry), pattern) for entry in sys.path for pattern in patterns]
+    return [os.path.abspath(path) for pattern in wanted for path in glob.glob(pattern)]
+
+
+def _windows_files(pattern: str) -> list[str]:
+    """In AMD's wheels, in torch's, or in the HIP SDK."""
+    sdk = os.environ.get("HIP_PATH")
+    in_sdk = glob.glob(os.path.join(glob.escape(sdk), "bin", pattern)) if sdk else []
+    return [*_in_site(f"_rocm_sdk_*/bin/{pattern}", f"torch/lib/{pattern}"), *in_sdk]
+
+
+def _windows_library(name: str) -> Any:
+    for path in _windows_files("rocblas.dll" if name == "rocblas" else f"{name}64_*.dll"):
+        with contextlib.suppress(OSError):
+            if name == "rocblas":
+                _windows_hip(path)  # a wheel keeps it in another folder, where the loader would not look
+            return ctypes.CDLL(path)
+    return None
+
+
+def _windows_hip(rocblas: str) -> Any:
+    """The runtime that this rocBLAS imports by name. A machine may have several, such as the driver's own."""
+    with open(rocblas, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        names = re.findall(rb"amdhip64(?:_\d+)?\.dll", contents)
+    name = names[0].decode() if names else "amdhip64.dll"
+    return ctypes.CDLL(next(iter(_windows_files(name)), name))
