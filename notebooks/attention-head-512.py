@@ -57,6 +57,17 @@ def plain_attention_only():
     return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
 
 
+def chosen_backend(queries, values):
+    """The form of attention that torch picks for these tensors, under the settings of the moment."""
+    import torch
+
+    names = {0: "plain", 1: "flash", 2: "efficient", 3: "cuDNN"}
+    name = names.get(torch._fused_sdp_choice(queries, queries, values), "another")
+    library = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
+    prefers_ck = torch.version.hip and library and library().name == "Ck"
+    return f"{name}, by Composable Kernel" if prefers_ck and name != "plain" else name
+
+
 def compare_blurs(output, where, values, side):
     import torch
 
@@ -78,9 +89,10 @@ def blur(head, side, dtype, seed, device, plain=False):
     poison(values.shape, dtype, device)
 
     with plain_attention_only() if plain else nullcontext():
+        backend = chosen_backend(where, values)
         output = torch.nn.functional.scaled_dot_product_attention(where, where, values)
 
-    return compare_blurs(output, where, values, side)
+    return {**compare_blurs(output, where, values, side), "backend": backend}
 
 
 subject = f"attention with a head size of {head}"
@@ -112,7 +124,23 @@ case.show_diff(model.probe(blur, head=head, **shape), subject)
 #
 # ## Find the edge
 #
-# We try the smallest and the largest head size. If only the largest is wrong, we close in, in steps of 64.
+# Torch has several forms of attention, called *back ends*, and picks one for each call. On ROCm, "flash" and
+# "efficient" both come from the library AOTriton, and only they have the fault. So we first ask which one is picked.
+
+# %% tags=["hide-input"]
+tried = {size: stack.probe(blur, head=size, **shape) for size in (64, head)}
+rows = [{"head size": size, "back end": outcome.get("backend"), "result": outcome} for size, outcome in tried.items()]
+case.table(rows, "The back end that torch picks for a small head and for a large one.")
+
+uses_aotriton = any(outcome.get("backend") in ("flash", "efficient") for outcome in tried.values())
+if case.facts.vendor == "amd" and not uses_aotriton:
+    out_of_reach = "AOTriton ran at neither size. On some cards it waits for TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1"
+
+# %% [markdown]
+# A mended torch gives the small head to AOTriton and keeps the large one away from it, and that counts as `clean`.
+# If AOTriton gets neither, it is absent or switched off, and a pass on an AMD card is `inconclusive`.
+#
+# Now we search between the two sizes. If only the largest is wrong, we close in, in steps of 64.
 
 # %% tags=["hide-input"]
 for on in (stack, model):
@@ -128,6 +156,10 @@ for on in (stack, model):
 #
 # Torch knew this, but applied the limit to AOTriton 0.11 alone. With a newer AOTriton, large heads got through. The fix
 # applies the limit to later versions too, so that torch falls back to its plain form of attention.
+#
+# AOTriton comes inside torch's wheel, so the build of torch decides whether you have the fault, and the version of ROCm
+# does not. Torch 2.13 is the first release with AOTriton 0.12. AMD's later builds of torch 2.12 have AOTriton 0.13, and
+# we do not know whether they have the limit.
 #
 # ## What to do
 #

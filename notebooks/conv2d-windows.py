@@ -10,6 +10,10 @@ python = ""  # the stack's command; empty means this Python
 timeout = 120.0  # seconds for one probe
 
 # %% tags=["hide-input"]
+import os
+import shutil
+import tempfile
+
 from casebook import open_case
 from casebook.worker.oracle import diff_pictures, judge
 from casebook.worker.plant import plant_call
@@ -18,7 +22,10 @@ case = open_case("conv2d-windows", globals())
 stack = case.stack("torch")
 
 shape = {"side": side, "seed": seed}
-out_of_reach = "" if channels >= 8 and side >= 32 else "the smallest reported failure has 8 channels and a side of 32"
+other_system = "the fault is in ROCm's build for Windows" if case.facts.vendor == "amd" else ""
+if case.facts.system == "Windows" or case.emulated:  # a pass on an emulator is already doubted
+    other_system = ""
+too_small = "" if channels >= 8 and side >= 32 else "the smallest reported failure has 8 channels and a side of 32"
 
 # %% [markdown]
 # ## What was reported
@@ -133,7 +140,7 @@ for on in (stack, model):
         case.table(
             sweep.get("rows"), "The report's shapes, as batch x channels x height x width.", evidence=on.evidence
         )
-    case.record("the report's shapes", sweep)
+    case.record("the report's shapes", sweep, out_of_reach=other_system)
 
 # %% [markdown]
 # Both shapes that were right in the report have three channels, so we search along the channels. The model's edge is
@@ -141,7 +148,7 @@ for on in (stack, model):
 
 # %% tags=["hide-input"]
 for on in (stack, model):
-    sizes = range(1, channels + 1)
+    sizes, out_of_reach = range(1, channels + 1), other_system or too_small
     case.search("input channels", convolve, "channels", sizes, on=on, scan=False, out_of_reach=out_of_reach, **shape)
 
 # %% [markdown]
@@ -152,14 +159,34 @@ for on in (stack, model):
 #
 # The im2col program declared an offset and an index with the C++ type `long`. That type has 64 bits on Linux, and 32 on
 # Windows. The reporter changed both to `long long`, which has 64 everywhere, and the results came right. So a pass on
-# Linux says nothing of Windows.
+# Linux says nothing of Windows, and on an AMD card it is `inconclusive`.
 #
 # MIOpen may also pass by choosing another way. On an AMD card we therefore run the shapes again with this one forced.
+#
+# Naming the solver is not enough, because that only narrows MIOpen's *search*, and by default MIOpen skips the search
+# when its database has an answer. Find mode 1 and an empty database make it search. The database is a temporary one,
+# so that the forced choice does not stay behind and slow down your own programs.
+
+
+# %%
+def through_im2col(seed, device):
+    import torch
+
+    database = tempfile.mkdtemp()
+    os.environ["MIOPEN_DEBUG_FIND_ONLY_SOLVER"] = "GemmFwdRest"
+    os.environ["MIOPEN_FIND_MODE"] = "1"
+    os.environ["MIOPEN_USER_DB_PATH"] = database
+    try:
+        with torch.no_grad():
+            return reported_shapes(seed, device)
+    finally:
+        shutil.rmtree(database, ignore_errors=True)  # on Windows, MIOpen may still hold a file open
+
 
 # %% tags=["hide-input"]
 if case.facts.vendor == "amd":
-    forced = case.stack("torch", environment={"MIOPEN_DEBUG_FIND_ONLY_SOLVER": "GemmFwdRest"})
-    case.record("the report's shapes, through GemmFwdRest", forced.probe(reported_shapes, seed=seed))
+    forced = stack.probe(through_im2col, seed=seed, fresh=True)  # MIOpen reads each variable once in a process
+    case.record("the report's shapes, through GemmFwdRest", forced, out_of_reach=other_system)
 else:
     case.say("This stack has no MIOpen, so there is nothing to force.")
 
@@ -180,7 +207,8 @@ for on in (stack, model):
     case.try_workarounds(convolve, ways, f"The workaround, on {channels} channels.", on=on, channels=channels, **shape)
 
 # %% [markdown]
-# To test your own machine, run this script. It needs only torch, and exits with 1 if a shape is wrong.
+# To test your own machine, run this script. It needs only torch, and exits with 1 if a shape is wrong. It forces
+# `GemmFwdRest` in the same way.
 
 # %% tags=["hide-input"]
-case.reproducer(reported_shapes, {"seed": seed})
+case.reproducer(through_im2col, {"seed": seed})
