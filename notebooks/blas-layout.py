@@ -3,6 +3,7 @@
 
 # %% tags=["parameters"]
 size = 80
+allow_gpu_reset = False  # one check misuses two GPUs, which may close a desktop that runs on either
 seed = 0
 device = "auto"
 python = ""  # the stack's command; empty means this Python
@@ -259,6 +260,9 @@ if refused.says("DGEMV"):
 # The thread's last puzzle: on a second GPU the result came back as zeros. The wrapper made one *handle*, the library's
 # working state, and used it for both GPUs. rocBLAS's manual forbids that: a handle belongs to the GPU that was selected
 # when it was made. The thread never confirmed this as the cause, so we try it both ways.
+#
+# With the wrong handle, one GPU may be given the other's addresses. That can end in a reset of the GPU that drives the
+# screen, so this check is skipped until you save your work and pass `-p allow_gpu_reset=true`.
 
 
 # %%
@@ -276,7 +280,8 @@ if case.device == "cpu" or case.gpus < 2:
     reason = f"it needs two GPUs, and this run has {'none' if case.device == 'cpu' else 'one'}"
     case.conclude("one handle for two GPUs", "device", "skipped", reason)
 else:
-    own, shared = (stack.probe(on_second_gpu, own_handle=own, **same, fresh=True) for own in (True, False))
+    guarded = case.may_reset_gpu(stack, allow_gpu_reset)
+    own, shared = (guarded.probe(on_second_gpu, own_handle=own, **same, fresh=True) for own in (True, False))
     rows = [{"handle made on": "the second GPU", "result": own}, {"handle made on": "the first GPU", "result": shared}]
     case.table(rows, "A product whose matrices are on the second GPU.")
     failures = ("wrong", "crashed", "error")

@@ -5,6 +5,7 @@
 tokens = 128
 inputs = 6144
 outputs = 5120
+allow_gpu_reset = False  # the crash may close the desktop, if this GPU drives the screen
 seed = 0
 device = "auto"
 python = ""  # the stack's command; empty means this Python
@@ -16,14 +17,14 @@ from casebook.worker.oracle import diff_pictures, judge, product_reference
 from casebook.worker.plant import plant_call
 
 case = open_case("fp16-product-crash", globals())
-stack = case.stack("torch")
+unguarded = case.stack("torch")
+stack = case.may_reset_gpu(unguarded, allow_gpu_reset)
 
 asked = {"tokens": tokens, "inputs": inputs, "outputs": outputs, "seed": seed}
-if case.device == "cpu":  # many CPUs take minutes over the full product in fp16
-    outputs = min(outputs, 64)
-shape = {"inputs": inputs, "outputs": outputs, "seed": seed}
+narrow = {"inputs": inputs, "outputs": min(outputs, 64), "seed": seed}  # many CPUs take minutes over all of it in fp16
+shape = narrow if case.device == "cpu" else {**narrow, "outputs": outputs}
 out_of_reach = ""
-if (tokens, inputs, outputs) != (128, 6144, 5120):
+if (tokens, inputs, shape["outputs"]) != (128, 6144, 5120):
     out_of_reach = "the reported fault needs a GPU, and a product of 128x6,144 by 6,144x5,120"
 
 
@@ -45,6 +46,9 @@ def is_illegal_instruction(outcome):
 #
 # We run that product in a process of its own, so that a crash is a result and not the end of the chapter. If it
 # survives, we check its answer in float64. A CPU gets a narrower table of weights.
+#
+# After such a crash the driver may reset the GPU, and a desktop that runs on it then closes. So on a real GPU these
+# checks are skipped until you save your work and pass `-p allow_gpu_reset=true`.
 
 
 # %% tags=["hide-input"]
@@ -85,7 +89,8 @@ for as_linear, check in ((False, "weights stored by row"), (True, "weights store
 
 # %% [markdown]
 # So that anyone can see the fault, we also *plant* its symptom: an fp16 product of this many rows prints the report's
-# error and ends the process. This is a **model**, not a ROCm result. A crash leaves no picture, only its last words.
+# error and ends the process. This is a **model**, not a ROCm result, and it runs on the CPU. A crash leaves no picture,
+# only its last words.
 
 
 # %% tags=["hide-input"]
@@ -104,8 +109,9 @@ def crash_from(rows):
     plant_call(torch, "matmul", matmul)
 
 
-model = stack.planted(crash_from, rows=tokens)
-prompts = [{"tokens": size, "result": model.probe(layer, tokens=size, **shape)} for size in (tokens // 2, tokens)]
+model = unguarded.planted(crash_from, rows=tokens)
+model.device = "cpu"
+prompts = [{"tokens": size, "result": model.probe(layer, tokens=size, **narrow)} for size in (tokens // 2, tokens)]
 case.table(prompts, "A short prompt and a long one.")
 
 # %% [markdown]
@@ -115,9 +121,9 @@ case.table(prompts, "A short prompt and a long one.")
 # The model's edge is our guess: we know that 128 tokens crash, but not that 127 survive.
 
 # %% tags=["hide-input"]
-for on in (stack, model):
+for on, sizes in ((stack, shape), (model, narrow)):
     options = {"on": on, "signature": is_illegal_instruction, "out_of_reach": out_of_reach}
-    case.search("tokens in the prompt", layer, "tokens", range(1, tokens + 1), **options, **shape)
+    case.search("tokens in the prompt", layer, "tokens", range(1, tokens + 1), **options, **sizes)
 
 # %% [markdown]
 # ## Why it happens
@@ -143,12 +149,13 @@ for on in (stack, model):
 # %% tags=["hide-input"]
 ways = {f"{tokens // 2} tokens at a time": {"chunk": tokens // 2}}
 ways.update({dtype: {"dtype": dtype} for dtype in ("bfloat16", "float32")})
-for on in (stack, model):
-    case.try_workarounds(layer, ways, f"Workarounds, for {tokens} tokens.", on=on, tokens=tokens, **shape)
+for on, sizes in ((stack, shape), (model, narrow)):
+    case.try_workarounds(layer, ways, f"Workarounds, for {tokens} tokens.", on=on, tokens=tokens, **sizes)
 
 # %% [markdown]
 # To test your own machine, run this script. It needs only torch. It exits with 0 if all is well, and with 1 on an error
 # or a wrong value, unless the GPU's runtime ends it first. It has the report's shape, so on a CPU it may be slow.
+# **Save your work first**: the script does not ask before it risks a reset of the GPU.
 
 # %% tags=["hide-input"]
 case.reproducer(layer, *({**asked, "as_linear": as_linear} for as_linear in (False, True)))

@@ -26,6 +26,24 @@ torch = pretend("torch", __version__="0", cuda=cuda, version=SimpleNamespace(hip
 sys.modules["tensorflow"] = None
 """
 
+# The real torch, which claims one AMD GPU and does its work on the CPU. Again, nothing on it is a result of that GPU.
+PRETEND_ROCM = """
+import platform, torch
+from types import SimpleNamespace
+
+class OnTheCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def moved(value):
+            return "cpu" if isinstance(value, str) and value.startswith("cuda") else value
+
+        return function(*map(moved, args), **{{name: moved(value) for name, value in (kwargs or {{}}).items()}})
+
+OnTheCpu().__enter__()
+torch.version.hip, platform.system = "7.2.53211", lambda: {system!r}
+torch.cuda.is_available, torch.cuda.init, torch.cuda.device_count = lambda: True, lambda: None, lambda: 1
+torch.cuda.get_device_properties = lambda _: SimpleNamespace(name="Pretend GPU", gcnArchName="gfx1100")
+"""
+
 
 class Run:
     def __init__(self, ended, folder):
@@ -98,6 +116,14 @@ def pretend_gpu(python_with):
     def make(startup="", arch="gfx803", gpus=1):
         facts = PRETEND_GPU.format(arch=arch, gpus=gpus, hip="3.9" if arch else None)
         return python_with(facts + textwrap.dedent(startup))
+
+    return make
+
+
+@pytest.fixture
+def pretend_rocm(python_with):
+    def make(startup="", system="Linux"):
+        return python_with(PRETEND_ROCM.format(system=system) + textwrap.dedent(startup))
 
     return make
 

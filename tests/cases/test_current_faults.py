@@ -1,6 +1,7 @@
 """Six cases, each on a healthy stack and on one that is made faulty from outside, with an edge that it is not told."""
 
 import shlex
+import signal
 import subprocess
 import textwrap
 
@@ -41,7 +42,10 @@ def faulty(picture, weights, *others):
 PRODUCT = """
 def faulty(left, right):
     if left.dtype == torch.float16 and len(left) > 5:
-        raise RuntimeError("HSA_STATUS_ERROR_ILLEGAL_INSTRUCTION")
+        import os
+        error = "HSA_STATUS_ERROR_ILLEGAL_INSTRUCTION: The agent attempted to execute an illegal shader instruction."
+        os.write(2, f"Callback: Queue 0x7f5c30200000 aborting with error : {error} code: 0x2a\\n".encode())
+        os.abort()
     return sound(left, right)
 """
 CHOLESKY = """
@@ -117,5 +121,69 @@ def test_a_faulty_stack_is_caught_at_its_edge(run_case, python_with, tmp_path, n
     script = tmp_path / "reproducer.py"
     script.write_text(next(e["source"] for e in run.exhibits if e["kind"] == "reproducer"), encoding="utf-8")
     ended = subprocess.run([*shlex.split(python), script, "cpu"], capture_output=True, text=True)
-    assert ended.returncode == 1
-    assert "WRONG" in ended.stdout or "ILLEGAL_INSTRUCTION" in ended.stderr.splitlines()[-1]
+    if faulty is PRODUCT:
+        assert (ended.returncode, "ILLEGAL_INSTRUCTION" in ended.stderr) == (-signal.SIGABRT, True)
+    else:
+        assert (ended.returncode, "WRONG" in ended.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(("allowed", "verdict"), [("false", "skipped"), ("true", "reproduced")])
+def test_a_gpu_is_not_crashed_until_that_is_allowed(run_case, pretend_rocm, allowed, verdict):
+    parameters, target, faulty, *_ = CASES["fp16-product-crash"]
+    python = pretend_rocm(REPLACE.format(faulty=faulty, target=target))
+    run = run_case("fp16-product-crash", *parameters, f"allow_gpu_reset={allowed}", python=python)
+    assert set(run.verdicts("device").values()) == {verdict}
+    said = [run.finding("tokens in the prompt")["reason"], *workarounds(run, "device")]
+    assert {"-p allow_gpu_reset=true" in reason for reason in said} == {verdict == "skipped"}
+    assert set(run.verdicts("model").values()) == {"reproduced"}
+
+
+# torch's SDPBackend numbers the plain form 0, and flash attention 1.
+@pytest.mark.parametrize(
+    ("startup", "backends", "verdict"),
+    [
+        ("torch._fused_sdp_choice = lambda *_: 1", ["flash", "flash"], "clean"),
+        ("torch._fused_sdp_choice = lambda queries, *_: int(queries.shape[-1] <= 256)", ["flash", "plain"], "clean"),
+        ("torch._fused_sdp_choice = lambda *_: 0", ["plain", "plain"], "inconclusive"),
+        (
+            "torch._C._get_rocm_fa_preferred_backend = lambda: torch._C._ROCmFABackend.Ck",
+            ["flash, by Composable Kernel"] * 2,
+            "inconclusive",
+        ),
+    ],
+)
+def test_attention_is_clean_on_rocm_only_where_aotriton_is_in_use(run_case, pretend_rocm, startup, backends, verdict):
+    run = run_case("attention-head-512", "side=8", python=pretend_rocm(startup))
+    assert [row[1] for row in run.table("The back end", "device")] == backends
+    assert run.verdicts("device") == {"head size": verdict}
+    assert ("AOTriton ran at neither" in run.finding("head size")["reason"]) == (verdict == "inconclusive")
+
+
+# As MIOpen does, it heeds the named solver only in a search, and stores what the search found.
+IM2COL = """
+import os, pathlib
+def faulty(picture, weights, *others):
+    database = pathlib.Path(os.environ.get("MIOPEN_USER_DB_PATH", {home!r}))
+    searches = os.environ.get("MIOPEN_FIND_MODE") == "1"
+    forced = searches and os.environ.get("MIOPEN_DEBUG_FIND_ONLY_SOLVER") == "GemmFwdRest"
+    if forced:
+        (database / "gfx1100.ufdb.txt").touch()
+    return sound(picture, weights.flip(3) if forced and {broken} else weights, *others)
+"""
+
+
+@pytest.mark.parametrize(
+    ("system", "broken", "usual", "forced"),
+    [
+        ("Windows", True, "clean", "reproduced"),
+        ("Windows", False, "clean", "clean"),
+        ("Linux", False, "inconclusive", "inconclusive"),
+    ],
+)
+def test_convolutions_are_forced_through_im2col(run_case, pretend_rocm, tmp_path, system, broken, usual, forced):
+    (home := tmp_path / "home").mkdir()
+    faulty = IM2COL.format(home=str(home), broken=broken) + f"import tempfile; tempfile.tempdir = {str(home)!r}"
+    python = pretend_rocm(REPLACE.format(faulty=faulty, target=CASES["conv2d-windows"][1]), system)
+    run = run_case("conv2d-windows", python=python)
+    assert list(run.verdicts("device").values()) == [usual, usual, forced]
+    assert not list(home.rglob("*.ufdb.txt"))

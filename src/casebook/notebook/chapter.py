@@ -64,6 +64,12 @@ class Chapter:
             on_outcome=self._note,
         )
 
+    def may_reset_gpu(self, stack: Stack, allow_gpu_reset: bool) -> Stack:
+        """The stack for probes that can crash a GPU, and with it the screen. On a real GPU they wait to be allowed."""
+        if allow_gpu_reset or self.device == "cpu" or self.emulated:
+            return stack
+        return stack.withheld("this may reset the GPU, and close the desktop on it. Pass -p allow_gpu_reset=true")
+
     def twin(self, target: str) -> Stack | None:
         """The same emulator and ROCm with another card, to show beside this one. None on any other stack."""
         command = with_target(self._python or "", target)

@@ -14,8 +14,8 @@ from casebook.worker.oracle import VERSION as ORACLE_VERSION
 # Only an emulated run has format 2, so that a release which would take it for a card's refuses it.
 FORMAT = 2
 EMULATED = "AMD's kernels, emulated"
-# These parameters change how long a case waits and what it fetches, not what the device is asked.
-INCIDENTAL = {"timeout", "large_downloads"}
+# These parameters change how long a case waits, what it fetches and whether a check runs, not what a check asks.
+INCIDENTAL = {"timeout", "large_downloads", "allow_gpu_reset"}
 
 Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]

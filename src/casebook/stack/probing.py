@@ -80,6 +80,7 @@ class Stack:
         self._faults: list[dict[str, Any]] = []
         self.patience = EMULATOR_PATIENCE if evidence == "emulated" else 1
         self._on_outcome = on_outcome
+        self._withheld = ""
 
     def probe(
         self,
@@ -96,6 +97,8 @@ class Stack:
         def again() -> Outcome:
             return self.probe(function, fresh=True, timeout=timeout, on_report=on_report, **arguments)
 
+        if self._withheld:
+            return Outcome("skipped", detail=self._withheld, evidence=self.evidence)
         for argument in arguments.values():
             if isinstance(argument, Outcome) and not argument.finished:
                 return replace(argument, evidence=self.evidence)
@@ -116,6 +119,12 @@ class Stack:
         model = copy.copy(self)
         model.evidence, model._faults = "model", [*self._faults, self._call(fault, arguments)]
         return model
+
+    def withheld(self, reason: str) -> "Stack":
+        """This stack with every probe skipped, for this reason."""
+        idle = copy.copy(self)
+        idle._withheld = reason
+        return idle
 
     def close(self) -> None:
         self._link.close()
