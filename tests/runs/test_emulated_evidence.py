@@ -352,7 +352,7 @@ def test_emulated_runs_have_their_own_rows_and_never_overrule_a_card(make_run, t
     make_run(tmp_path, {MLP: "reproduced"}, emulate="gfx1200")
     make_run(tmp_path, {MLP: "reproduced"}, emulate="gfx1151", rocm="9.9.9")
     make_run(tmp_path, {MLP: "clean"}, emulate="gfx1100", rocm="9.9.9")
-    make_run(tmp_path, {MLP: "clean"}, emulate="gfx1201", rocm="7.2.0")
+    make_run(tmp_path, {MLP: "clean"}, emulate="gfx1201", rocm="7.1.1")
     evidence = Evidence(all_cases(), load_runs([tmp_path])[0])
     assert [(row.arch, row.cells[MLP].verdict) for row in evidence.measured] == [("gfx1200", "clean")]
     assert (len(evidence.emulated), evidence.controls) == (4, [])
@@ -361,7 +361,7 @@ def test_emulated_runs_have_their_own_rows_and_never_overrule_a_card(make_run, t
     assert picked(evidence, "gfx1151", "9.9.9")[:2] == ["affected", "emulated"]
     assert picked(evidence, "gfx1100", "9.9.9")[:2] == ["right when emulated", "emulated"]
     assert picked(evidence, "gfx1100", "9.9.9")[2].endswith("clean in addmm.")
-    assert picked(evidence, "gfx1201", "7.2.0")[:2] == ["affected", "inferred"]
+    assert picked(evidence, "gfx1201", "7.1.1")[:2] == ["affected", "inferred"]
 
 
 def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):

@@ -174,7 +174,9 @@ def test_the_verdict_of_repeats(forking, every, verdict):
 
 
 def test_a_stack_that_cannot_see_its_amd_gpu_does_not_fall_back_to_the_cpu(python_with):
-    python = python_with("import os.path; real = os.path.exists; os.path.exists = lambda p: p == '/dev/kfd' or real(p)")
+    python = python_with(
+        "import os.path; real = os.path.exists; os.path.exists = lambda p: str(p) == '/dev/kfd' or real(p)"
+    )
     if inspect_stack(None).gpus:
         pytest.skip("this machine has a GPU")
     with pytest.raises(CasebookError, match="casebook doctor"):

@@ -92,7 +92,7 @@ def amd_adapters(top: Path = ROOT) -> list[str | None]:
 
 
 def has_amd_gpu(top: Path = ROOT) -> bool:
-    return bool(amd_adapters(top)) or (top / "dev/kfd").exists() or _wsl_has_amd_gpu(top)
+    return bool(amd_adapters(top)) or os.path.exists(top / "dev/kfd") or _wsl_has_amd_gpu(top)
 
 
 def driver_gpus(top: Path = ROOT) -> list[DriverGpu]:
