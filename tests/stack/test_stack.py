@@ -206,3 +206,18 @@ def test_a_stack_without_numpy_says_so_and_goes_on(python_with, fork):
         outcomes = [stack.probe(echo, value=np.ones(2)), *([stack.probe(as_array)] if fork else [])]
         assert all(o.status == "skipped" and "pip install numpy" in o.reason for o in outcomes), outcomes
         assert stack.probe(echo, value=1).ok
+
+
+def test_a_stack_that_hangs_for_want_of_memory_says_so(python_with):
+    # What CPython 3.11 prints under `prlimit --as`, before Thread.start() waits for ever.
+    python = python_with("""
+        import sys, threading, time
+
+        def start(thread):
+            print("Exception ignored in thread started by: <object repr() failed>\\nMemoryError: ", file=sys.stderr)
+            time.sleep(600)
+
+        threading.Thread.start = start
+    """)
+    with pytest.raises(CasebookError, match="short of memory"):
+        inspect_stack(python)

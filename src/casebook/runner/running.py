@@ -64,6 +64,7 @@ def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
     """A cluster's job is given the `folder` that it shares with the stack's other jobs."""
     python = plan.python_for(stack)
     with Relay(python) as relay:
+        relay.link.on_silence = lambda seconds: progress(f"    Waiting for the stack, {seconds:g} s so far")
         found = inspect_stack(python, stack.device, relay.link)
         facts = StackFacts(**found.facts)
         progress(f"Stack{f' {stack.name}' if stack.name else ''}: {facts.label}" + (", a control" * facts.is_control))

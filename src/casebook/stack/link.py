@@ -19,8 +19,10 @@ from casebook.worker import bootstrap, wire
 
 # Long enough for a slow login or a framework's first import. A container's image must be pulled beforehand.
 START_SECONDS = 180.0
+SILENCE_SECONDS = 30.0
 
 LOST_LINK = "the link to the stack was lost"
+_SHORT_OF_MEMORY = object()
 
 
 class LinkError(CasebookError):
@@ -67,6 +69,7 @@ class Link:
     ) -> None:
         self.python = sys.executable if python is None else python
         self.options = {"preload": preload, "environment": environment, "fork": fork, "as_found": as_found}
+        self.on_silence: Callable[[float], None] = lambda seconds: None
         self._process: subprocess.Popen[bytes] | None = None
 
     def request(self, message: dict[str, Any], on_report: Callable[[Any], None] | None = None) -> dict[str, Any]:
@@ -107,7 +110,7 @@ class Link:
         atexit.register(self.close)
         self._replies: queue.Queue[Any] = queue.Queue()
         self._said: deque[bytes] = deque(maxlen=20)
-        self._stderr_reader = _in_background(self._said.extend, process.stderr)
+        self._stderr_reader = _in_background(_overhear, process.stderr, self._replies, self._said)
         _in_background(_listen, process.stdout, self._replies, self._said)
         # A command that never reads would block a write this long.
         _in_background(
@@ -122,15 +125,23 @@ class Link:
             wire.send(self._stdin.fileno(), message)
 
     def _receive(self, seconds: float, cause: str) -> dict[str, Any]:
-        try:
-            reply = self._replies.get(timeout=min(seconds, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            raise LinkError(self.python, f"the stack was silent for {seconds:g} s") from None
+        reply = self._next_reply(seconds)
+        if reply is _SHORT_OF_MEMORY:
+            raise LinkError(self.python, "the stack is short of memory. Free some, or raise its limit")
         if reply is None:
             self._stderr_reader.join(1)
             said = [line.decode(errors="replace").strip() for line in list(self._said) if line.strip()]
             raise LinkError(self.python, cause, said[-1][:300] if said else "")
         return reply
+
+    def _next_reply(self, seconds: float) -> Any:
+        waited = 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=min(seconds - waited, SILENCE_SECONDS))
+            if (waited := waited + SILENCE_SECONDS) >= seconds:
+                raise LinkError(self.python, f"the stack was silent for {seconds:g} s")
+            self.on_silence(waited)
 
 
 def _in_background(work: Callable[..., Any], *arguments: Any) -> threading.Thread:
@@ -143,6 +154,14 @@ def _write(descriptor: int, data: bytes) -> None:
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(descriptor, data) :]
+
+
+def _overhear(stream: IO[bytes], replies: queue.Queue[Any], said: deque[bytes]) -> None:
+    """A Python whose new thread dies for want of memory says so, and then waits for that thread for ever."""
+    for line in stream:
+        said.append(line)
+        if line.startswith((b"MemoryError", b"RuntimeError: can't start new thread")):
+            replies.put(_SHORT_OF_MEMORY)
 
 
 def _listen(stream: IO[bytes], replies: queue.Queue[Any], said: deque[bytes]) -> None:
