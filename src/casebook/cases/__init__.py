@@ -10,15 +10,15 @@ from casebook.cases.facts import (
     Scope,
     Sign,
     Source,
-    Standing,
     VersionRange,
     all_cases,
     find_case,
     first_complaint,
     load_case,
     read_text,
-    release_of,
 )
+from casebook.cases.releases import release_of
+from casebook.cases.standing import Standing
 
 __all__ = [
     "NAME_PATTERN",

@@ -1,27 +1,18 @@
 """The cases: each is a notebook `NAME.py`, with its facts in `NAME.toml` beside it."""
 
-import re
 import tomllib
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from casebook.cases.standing import Standing, assess
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
 from casebook.worker.text import decode_text
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
-
-Standing = Literal["affected", "fixed", "not affected", "untested"]
-
-
-@cache
-def _within(version: Version, versions: str) -> bool:
-    return version in SpecifierSet(versions)
 
 
 def _valid_range(text: str) -> str:
@@ -31,13 +22,6 @@ def _valid_range(text: str) -> str:
 
 Link = Annotated[str, Field(pattern=r"^https://[^\s<>\"]+$")]
 VersionRange = Annotated[str, AfterValidator(_valid_range)]
-
-
-@cache
-def release_of(text: str | None) -> Version | None:
-    """The leading numbers of a version, which is all that nightlies and vendor builds have in common."""
-    numbers = re.match(r"\d{1,9}(\.\d{1,9})*", text or "")
-    return Version(numbers[0]) if numbers else None
 
 
 class _Facts(BaseModel):
@@ -78,10 +62,6 @@ class Scope(_Facts):
     rocm: VersionRange | list[VersionRange] | None = None  # releases known to have it; None: unknown; "": any
     fixed_rocm: str | None = None
     packages: dict[str, VersionRange] = {}  # for a fault that lives in a framework's build
-
-    def has_release(self, release: Version) -> bool:
-        ranges = [self.rocm] if isinstance(self.rocm, str) else self.rocm or []
-        return any(_within(release, versions) for versions in ranges)
 
 
 class EmulatorNeeds(_Facts):
@@ -129,22 +109,8 @@ class Case(_Facts):
     parameters: dict[str, Limits] = {}
 
     def standing(self, arch: str | None, rocm: str | None, packages: dict[str, str] | None = None) -> Standing:
-        """What upstream's reports mean for a stack. Whatever they do not cover is "untested"."""
-        arch = (arch or "").split(":")[0]
-        release = release_of(rocm)
-        if self.kind != "fault":
-            return "not affected"
-        if release and (fixed := release_of(self.scope.fixed_rocm)) and release >= fixed:
-            return "fixed"
-        if self.scope.archs and arch not in self.scope.archs:
-            cleared = any(report.arch == arch and report.verdict == "clean" for report in self.reports)
-            return "not affected" if arch and cleared else "untested"
-        for name, versions in self.scope.packages.items():
-            if (version := release_of((packages or {}).get(name))) and _within(version, versions):
-                return "affected"
-        if release and self.scope.has_release(release):
-            return "affected"
-        return "untested"
+        """From the scope and upstream's reports. `assess` also takes runs, and says what its answer rests on."""
+        return assess(self, arch, rocm, packages).standing
 
 
 def load_case(notebook: Path) -> Case:

@@ -1,5 +1,7 @@
 """The diagnosis of a paste."""
 
+from pathlib import Path
+
 from casebook.cases import Case
 from casebook.cases.known_errors import Entry, entries, messages_in
 from casebook.cases.pasted_text import Text
@@ -11,7 +13,7 @@ from casebook.doctor.report import Remark, Report
 _NEXT_STEP = "Run `casebook doctor` with no file in the same environment, or paste `rocminfo` along with the whole log."
 
 
-def diagnose_paste(raw: str, cases: list[Case]) -> Report:
+def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = None) -> Report:
     text, index = Text(raw), entries(cases)
     facts, tools = read_facts(text), tools_in(text)
     report = Report(facts, checks={"Read as": ", ".join(tools)} if tools else {})
@@ -36,7 +38,7 @@ def diagnose_paste(raw: str, cases: list[Case]) -> Report:
         fix = "Paste all of `rocminfo`, or run `casebook doctor` on the machine."
         report.notes.append(Remark("no-gpu-named", summary, fix))
     report.notes += _advice(facts)
-    report.add_cases(cases)
+    report.add_cases(cases, results)
     return report
 
 

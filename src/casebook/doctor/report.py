@@ -3,12 +3,16 @@
 import shutil
 import textwrap
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from casebook.cases import Case, release_of
 from casebook.cases.known_errors import Entry
+from casebook.cases.standing import Basis, Standing, assess
 from casebook.doctor.facts import Facts, Gpu
+from casebook.runs.known_stacks import read_observations
 from casebook.terminal import plain
+from casebook.worker.machine import rocm_in_use
 
 
 @dataclass(frozen=True)
@@ -28,29 +32,48 @@ class Remark:
         return cls(entry.id, summary or entry.meaning, fix or entry.fix, entry.source, case, message)
 
 
+@dataclass(frozen=True)
+class RelevantCase:
+    case: str
+    title: str
+    standing: Standing
+    basis: Basis
+
+    @property
+    def why(self) -> str:
+        if self.standing == "untested":
+            return "known on this GPU, with other versions" + "; right on the emulator" * (self.basis == "emulated")
+        return {
+            "measured": "reproduced in a run on a stack like this",
+            "emulated": "reproduced on AMD's kernels, emulated; no card has run these versions",
+        }.get(self.basis, "reported on a stack like this")
+
+
 @dataclass
 class Report:
     facts: Facts
     problems: list[Remark] = field(default_factory=list)
     notes: list[Remark] = field(default_factory=list)
     checks: dict[str, str] = field(default_factory=dict)  # what else was looked at, and what was seen
-    cases: list[dict[str, str]] = field(default_factory=list)
+    cases: list[RelevantCase] = field(default_factory=list)
     understood: bool = True
 
     def add_problem(self, problem: Remark) -> None:
         if all(known.id != problem.id for known in self.problems):
             self.problems.append(problem)
 
-    def add_cases(self, cases: list[Case]) -> None:
-        """Those that upstream ties to this stack, or to its GPU on another release."""
+    def add_cases(self, cases: list[Case], results: list[Path] | None = None) -> None:
+        """Those that are tied to this stack, or to its GPU with other versions. `results` are folders of runs."""
         facts = self.facts
-        archs = [gpu.target for gpu in facts.gpus or [Gpu()]]
+        targets = [gpu.target or "" for gpu in facts.gpus or [Gpu()]]
+        from_runs = read_observations(cases, set(filter(None, targets)), results)
+        rocm = rocm_in_use(facts.packages, None, facts.rocm)  # a wheel names its nightly, and reports do too
         for case in cases:
-            standings = {arch: case.standing(arch, facts.rocm, facts.packages) for arch in archs}
-            if "affected" in standings.values():
-                self.cases.append({"case": case.name, "title": case.title, "standing": "affected"})
-            elif any(arch in case.scope.archs and standing == "untested" for arch, standing in standings.items()):
-                self.cases.append({"case": case.name, "title": case.title, "standing": "untested"})
+            found = [assess(case, arch, rocm, facts.packages, from_runs.get((case.name, arch), [])) for arch in targets]
+            affected = [answer for answer in found if answer.standing == "affected"]
+            untested = [answer for answer in found if answer.standing == "untested" and answer.seen_on_target]
+            if answer := next(iter(affected + untested), None):
+                self.cases.append(RelevantCase(case.name, case.title, answer.standing, answer.basis))
 
     def as_json(self) -> dict[str, Any]:
         release = release_of(self.facts.rocm)
@@ -61,7 +84,7 @@ class Report:
             "packages": self.facts.packages,
             "problems": [asdict(problem) for problem in self.problems],
             "notes": [asdict(note) for note in self.notes],
-            "cases": self.cases,
+            "cases": [asdict(case) for case in self.cases],
             "checks": self.checks,
         }
 
@@ -75,8 +98,7 @@ class Report:
         blocks += ["No known problem was found."] * (self.understood and not self.problems)
         blocks += [_paragraph("Note", note) for note in self.notes]
         if self.cases:
-            why = {"affected": "reported on a stack like this", "untested": "reported on this GPU, with other versions"}
-            lines = [f"  {case['case']}: {case['title']} ({why[case['standing']]})" for case in self.cases]
+            lines = [f"  {case.case}: {case.title} ({case.why})" for case in self.cases]
             blocks.append("\n".join(["Cases that touch this stack; `casebook run CASE` tests one:", *lines]))
         return plain("\n\n".join(filter(None, blocks)))
 

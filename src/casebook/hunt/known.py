@@ -6,7 +6,9 @@ from itertools import combinations
 from casebook.cases import Case
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
+from casebook.cases.standing import assess
 from casebook.hunt.faults import Fault
+from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
 
 
@@ -17,9 +19,18 @@ def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> dict[str, 
         case = next((case for case in cases if case.name in named), None)
     if not case:
         return None
-    standing = case.standing(stack.arch, stack.rocm, stack.packages)
-    caveat = "" if standing == "affected" else "That case has no report of this stack, so the cause may differ."
-    return {"case": case.name, "title": case.title, "workaround": case.workaround, "caveat": caveat}
+    return {"case": case.name, "title": case.title, "workaround": case.workaround, "caveat": _caveat(case, stack)}
+
+
+def _caveat(case: Case, stack: StackFacts) -> str:
+    arch = stack.arch or ""
+    from_runs = read_observations([case], [arch]).get((case.name, arch), [])
+    found = assess(case, arch, stack.rocm, stack.packages, from_runs)
+    if found.standing != "affected":
+        return "That case has no report of this stack, so the cause may differ."
+    if found.basis == "emulated" and not stack.emulator:
+        return "With these versions, that case is known only from the emulator, so the cause may differ."
+    return ""
 
 
 def _has_sign(fault: Fault, case: Case) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from casebook.cache import cache_folder
 from casebook.project import ROOT
-from casebook.runs.store import whole_folder
+from casebook.runs.store import LOCAL_RUNS, whole_folder
 
 
 def shipped_results() -> Path:
@@ -18,3 +18,8 @@ def shipped_results() -> Path:
         with whole_folder(folder) as draft, tarfile.open(archive) as packed:
             packed.extractall(draft, filter="data")
     return folder
+
+
+def usual_results() -> list[Path]:
+    """The folders of published and of local runs."""
+    return list(dict.fromkeys(folder.resolve() for folder in (shipped_results(), Path("results"), LOCAL_RUNS)))

@@ -13,10 +13,11 @@ from casebook.emulator.builds import DEFAULT_RELEASE
 from casebook.notebook.reproducer import is_own_code
 from casebook.problems import CasebookError
 from casebook.runs.exhibits import Reproducer
+from casebook.runs.known_stacks import Result
 from casebook.runs.outputs import Output, StoredCell, read_cells
 from casebook.runs.records import INCIDENTAL, CaseRecord
 from casebook.runs.store import LOCAL_RUNS
-from casebook.site.evidence import Evidence, Result
+from casebook.site.evidence import Evidence
 from casebook.site.render import Renderer, markdown_text
 
 _USUAL_TARGET = "gfx1201"  # the one that scripts/run emulates

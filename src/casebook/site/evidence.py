@@ -1,43 +1,19 @@
 """All that is known: the runs gathered by stack, upstream's reports, and the tables computed from both."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from packaging.version import Version
-
-from casebook.cases import Case, release_of
+from casebook.cases import Case
 from casebook.cases.parameters import read_notebook
-from casebook.runs.records import CaseRecord, StackFacts, add_up
-from casebook.runs.store import Run, stack_slug
+from casebook.cases.releases import release_name, release_order
+from casebook.runs.known_stacks import Result, gather
+from casebook.runs.store import Run
 
 # Where several results share a cell, it shows the first of these.
 PRECEDENCE = ["reproduced", "clean", "inconclusive", "skipped"]
-
-
-@dataclass(frozen=True)
-class Result:
-    """One case on one stack."""
-
-    run: Run
-    record: CaseRecord
-    stack_id: str
-    stale: bool
-
-    @property
-    def link(self) -> str:
-        return f"../stacks/{self.stack_id}.html#{self.record.case}"
-
-
-@dataclass
-class KnownStack:
-    id: str
-    facts: StackFacts
-    runs: list[Run] = field(default_factory=list)
-    results: dict[str, Result] = field(default_factory=dict)  # the newest of each case, unless an older says more
 
 
 @dataclass(frozen=True)
@@ -67,37 +43,12 @@ class EmulatedRow(Row):
     ran: dict[str, list[str]] = field(default_factory=dict)  # by case: the operators that AMD's kernels ran
 
 
-def release_name(rocm: str | None) -> str:
-    """6.4 and 6.4.0 are one release. A nightly keeps its own name, as it may differ from the release that follows."""
-    version = release_of(rocm)
-    if version and str(version) == rocm and len(version.release) < 3:
-        return ".".join(map(str, (*version.release, 0, 0)[:3]))
-    return rocm or ""
-
-
-def release_order(rocm: str) -> tuple[Version, str]:
-    return release_of(rocm) or Version("0"), rocm
-
-
 class Evidence:
     def __init__(self, cases: list[Case], runs: list[Run]) -> None:
         """`runs` come oldest first."""
         self.cases = {case.name: case for case in cases}
         self.notebooks: dict[str, Any] = {case.name: read_notebook(case) for case in cases}
-        stacks: dict[str, KnownStack] = {}
-        self.results: list[Result] = []
-        # A local run and its published copy are one run.
-        for run in {(run.header.model_dump_json(), *run.cases): run for run in runs}.values():
-            identity = f"{run.header.name} {run.stack.model_dump_json()}".encode()
-            name = f"{stack_slug(run.stack)}-{hashlib.sha256(identity).hexdigest()[:8]}"
-            stack = stacks[name] = stacks.pop(name, KnownStack(name, run.stack))
-            stack.runs.append(run)
-            for case, record in run.cases.items():
-                stale = case in self.cases and record.is_stale(self.cases[case])
-                self.results.append(result := Result(run, record, name, stale))
-                if case not in stack.results or not stack.results[case].run.outweighs(run, case):
-                    stack.results[case] = result
-        self.stacks = list(stacks.values())[::-1]  # newest first
+        self.stacks, self.results = gather(cases, runs)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -124,8 +75,7 @@ class Evidence:
                     row = rows.setdefault(facts.label, blank)
                     row.cells[case] = min(row.cells.get(case, cell), cell, key=_precedence)
                     if row.cells[case] is cell:
-                        operators = add_up(found.operators for found in result.record.findings)
-                        row.ran[case] = sorted(operators.on_amd) if operators else []
+                        row.ran[case] = result.ran_on_amd
         by_target = sorted(rows.values(), key=lambda row: row.arch)
         return sorted(by_target, key=lambda row: release_order(row.rocm), reverse=True)
 
@@ -162,10 +112,8 @@ def _cell(result: Result) -> Cell | None:
         return None
     checks = [found for found in result.record.findings if found.tests_stack]
     edge = next((f"{found.boundary.axis} ≥ {found.boundary.first_bad}" for found in checks if found.boundary), "")
-    partial = verdict == "clean" and any(found.verdict == "skipped" for found in checks)
-    return Cell(
-        verdict, result.link, stale=result.stale, edge=edge, partial=partial, override=result.run.stack.override or ""
-    )
+    override = result.run.stack.override or ""
+    return Cell(verdict, result.link, stale=result.stale, edge=edge, partial=result.partial, override=override)
 
 
 def _precedence(cell: Cell) -> tuple[int, bool, bool]:

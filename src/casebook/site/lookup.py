@@ -1,15 +1,17 @@
 """The data behind the two things that a reader can ask of the site: "what is this error?" and "what affects me?"."""
 
 import json
-from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from casebook.cases import Case, release_of
+from casebook.cases import Case
 from casebook.cases.known_errors import entries
+from casebook.cases.releases import release_name, release_of, release_order
+from casebook.cases.standing import Assessment, assess
 from casebook.current_release import ROCM
 from casebook.doctor.products import product_table
-from casebook.site.evidence import Evidence, release_name, release_order
+from casebook.runs.known_stacks import observations_on
+from casebook.site.evidence import Evidence
 from casebook.site.render import with_code_spans
 
 # A reader may have one of these, though no run or report names it.
@@ -35,42 +37,20 @@ def errors_script(cases: list[Case]) -> str:
 def picker_script(evidence: Evidence) -> str:
     products = product_table()
     faults = [case for case in evidence.cases.values() if case.kind == "fault"]
-    # A run on a card outranks a report; then come the emulator, and what follows from the case's scope.
-    # A card that only posed as the target says nothing of the real one.
-    known = {
-        (row.arch, row.rocm, name): (cell.verdict, "reported" if cell.reported else "measured")
-        for row in [*evidence.reported, *evidence.measured]
-        for name, cell in row.cells.items()
-        if cell.verdict in ("reproduced", "clean") and not cell.partial and not cell.override
-    }
-    emulated: dict[tuple[str, str, str], list[tuple[str, str]]] = defaultdict(list)
-    for row in evidence.emulated:
-        for name, cell in row.cells.items():
-            if cell.verdict in ("reproduced", "clean") and not cell.partial:
-                ran = f" in {', '.join(row.ran[name])}" if row.ran[name] and cell.verdict == "clean" else ""
-                emulated[row.arch, row.rocm, name].append((cell.verdict, f"{row.label}: {cell.verdict}{ran}."))
+    from_runs = observations_on(evidence.stacks)
+    tested = [(arch, observation.rocm) for (_, arch), found in from_runs.items() for observation in found]
+    tested += [(report.arch, report.rocm) for case in evidence.cases.values() for report in case.reports]
     gpus = {arch: [*target.supported, *target.others] for arch, target in products.targets.items()}
-    gpus |= {arch: [] for arch, _, _ in sorted([*known, *emulated]) if arch and arch not in gpus}
-    tested = [rocm for _, rocm, _ in [*known, *emulated]]
-    named = {*_COMMON_RELEASES, *tested, *(case.scope.fixed_rocm for case in faults)}
+    gpus |= {arch: [] for arch in sorted(arch for arch, _ in tested) if arch and arch not in gpus}
+    named = {*_COMMON_RELEASES, *(rocm for _, rocm in tested), *(case.scope.fixed_rocm for case in faults)}
     releases = sorted(filter(release_of, set(map(release_name, named))), key=release_order, reverse=True)
 
     answers: dict[tuple[str, str, str], int] = {}
 
     def answer(case: Case, arch: str, rocm: str) -> str:
-        standing: str = case.standing(arch, rocm)
-        verdict, basis = known.get((arch, rocm, case.name), ("", "inferred"))
-        on_emulator = emulated.get((arch, rocm, case.name), [])
-        if verdict:
-            standing = "affected" if verdict == "reproduced" else "fixed" if standing == "fixed" else "not affected"
-        elif any(found == "reproduced" for found, _ in on_emulator):
-            standing, basis = "affected", "emulated"
-        elif on_emulator and standing == "untested":  # a pass there never overrules what follows from upstream
-            standing, basis = "right when emulated", "emulated"
-        elif standing == "untested" and case.scope.packages and arch in (case.scope.archs or [arch]):
-            standing = "depends"
-        note = " ".join(text for _, text in on_emulator)
-        return chr(ord("a") + answers.setdefault((standing, basis, note), len(answers)))
+        found = assess(case, arch, rocm, from_runs=from_runs.get((case.name, arch), []))
+        note = " ".join(dict.fromkeys(observation.summary for observation in found.emulated))
+        return chr(ord("a") + answers.setdefault((_heading(found), found.basis, note), len(answers)))
 
     # One letter for each case keeps thousands of pairs small.
     grid = {arch: ["".join(answer(case, arch, rocm) for case in faults) for rocm in releases] for arch in gpus}
@@ -81,3 +61,10 @@ def picker_script(evidence: Evidence) -> str:
     ]
     data = {"gpus": gpus, "releases": releases, "cases": cases, "answers": list(answers), "grid": grid}
     return _script("casebookPicker", data)
+
+
+def _heading(found: Assessment) -> str:
+    """The picker has two headings of its own for what is untested."""
+    if found.standing == "untested" and found.basis == "emulated":
+        return "right when emulated"
+    return "depends" if found.depends_on_packages else found.standing

@@ -12,8 +12,7 @@ def command(
 ) -> None:
     """Build the book from stored runs. It needs no GPU and no network, and executes no case."""
     from casebook.problems import CasebookError
-    from casebook.runs.shipped import shipped_results
-    from casebook.runs.store import LOCAL_RUNS
+    from casebook.runs.shipped import usual_results
     from casebook.site.building import build_book
     from casebook.terminal import progress
 
@@ -21,7 +20,6 @@ def command(
         raise CasebookError(f'There is no folder of runs "{results}".')
     if results and (results / "run.json").exists():
         raise CasebookError(f"{results} is one run. Give --results the folder that holds it.")
-    folders = [results] if results else [shipped_results(), Path("results"), LOCAL_RUNS]
-    for complaint in build_book(list(dict.fromkeys(folder.resolve() for folder in folders)), out.resolve()):
+    for complaint in build_book([results.resolve()] if results else usual_results(), out.resolve()):
         progress(f"Left out: {complaint}")
     print(f"The book is at {out.resolve() / 'index.html'}")

@@ -1,0 +1,90 @@
+"""The one answer to "does this case affect my stack?", for `doctor`, `hunt` and the book's picker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from casebook.cases.releases import is_within, release_name, release_of
+
+if TYPE_CHECKING:
+    from casebook.cases.facts import Case
+
+Standing = Literal["affected", "fixed", "not affected", "untested"]
+# Strongest first: a run on a card, an upstream thread, a run on the emulator, and the case's declared scope.
+Basis = Literal["measured", "reported", "emulated", "inferred"]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one run or report found of one case on one target."""
+
+    basis: Basis
+    reproduced: bool
+    rocm: str | None
+    packages: Mapping[str, str] = field(default_factory=dict)
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    standing: Standing
+    basis: Basis = "inferred"
+    seen_on_target: bool = False  # with these versions or others
+    depends_on_packages: bool = False  # a framework's version decides, and none was given
+    emulated: tuple[Observation, ...] = ()  # told apart, whatever the standing rests on
+
+
+def assess(
+    case: "Case",
+    arch: str | None,
+    rocm: str | None,
+    packages: Mapping[str, str] | None = None,
+    from_runs: Sequence[Observation] = (),
+) -> Assessment:
+    """`from_runs` are of this case and this target. Whatever nothing covers is "untested"."""
+    if case.kind != "fault":
+        return Assessment("not affected")
+    arch, packages, scope = (arch or "").split(":")[0], packages or {}, case.scope
+    reports = [report for report in case.reports if arch and report.arch == arch]
+    known = [*from_runs, *(Observation("reported", report.verdict == "reproduced", report.rocm) for report in reports)]
+    in_scope = arch in (scope.archs or [arch])
+    seen = arch in scope.archs or any(observation.reproduced for observation in known)
+    deciding = {name: packages.get(name) for name in scope.packages if in_scope}
+    alike = [observation for observation in known if _speaks_for(observation, rocm, deciding)]
+    emulated = tuple(observation for observation in alike if observation.basis == "emulated")
+    cleared = not seen and any(report.verdict == "clean" for report in reports)
+    inferred = _from_scope(case, rocm, packages, in_scope, cleared)
+
+    def answer(standing: Standing, basis: Basis) -> Assessment:
+        depends = standing == "untested" and bool(deciding) and not any(deciding.values())
+        return Assessment(standing, basis, seen, depends, emulated)
+
+    for basis in ("measured", "reported"):
+        if verdicts := [observation.reproduced for observation in alike if observation.basis == basis]:
+            return answer("affected" if any(verdicts) else "fixed" if inferred == "fixed" else "not affected", basis)
+    if any(observation.reproduced for observation in emulated):
+        return answer("affected", "emulated")
+    # A pass on the emulator clears no card, and never overrules what follows from upstream.
+    return answer(inferred, "emulated" if emulated and inferred == "untested" else "inferred")
+
+
+def _speaks_for(observation: Observation, rocm: str | None, deciding: Mapping[str, str | None]) -> bool:
+    """`deciding` holds the asker's version of each framework that the fault lives in."""
+    if not rocm or release_name(observation.rocm) != release_name(rocm):
+        return False
+    # A pass with one version of the framework says nothing to someone whose version is not known.
+    return all(
+        release_of(version) == release_of(observation.packages.get(name)) if version else observation.reproduced
+        for name, version in deciding.items()
+    )
+
+
+def _from_scope(case: "Case", rocm: str | None, packages: Mapping[str, str], in_scope: bool, cleared: bool) -> Standing:
+    scope = case.scope
+    if (release := release_of(rocm)) and (fixed := release_of(scope.fixed_rocm)) and release >= fixed:
+        return "fixed"
+    if not in_scope:
+        return "not affected" if cleared else "untested"
+    ranges = [scope.rocm] if isinstance(scope.rocm, str) else scope.rocm or []
+    in_package = any(is_within(packages.get(name), versions) for name, versions in scope.packages.items())
+    return "affected" if in_package or any(is_within(rocm, versions) for versions in ranges) else "untested"

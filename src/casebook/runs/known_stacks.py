@@ -1,0 +1,108 @@
+"""Runs gathered by stack, and what they show of each case on each AMD target."""
+
+import contextlib
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from casebook.cases import Case
+from casebook.cases.standing import Observation
+from casebook.problems import CasebookError
+from casebook.runs.records import CaseRecord, Header, StackFacts, add_up
+from casebook.runs.shipped import usual_results
+from casebook.runs.store import Run, load_run, read_json, stack_slug
+
+Observations = dict[tuple[str, str], list[Observation]]  # by case and target
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case on one stack."""
+
+    run: Run
+    record: CaseRecord
+    stack_id: str
+    stale: bool
+
+    @property
+    def link(self) -> str:
+        return f"../stacks/{self.stack_id}.html#{self.record.case}"
+
+    @property
+    def partial(self) -> bool:
+        """Clean, but some of its checks were skipped."""
+        checks = [found for found in self.record.findings if found.tests_stack]
+        return self.record.verdict == "clean" and any(found.verdict == "skipped" for found in checks)
+
+    @property
+    def ran_on_amd(self) -> list[str]:
+        """The operators that AMD's kernels ran, where the emulator counted them."""
+        operators = add_up(found.operators for found in self.record.findings)
+        return sorted(operators.on_amd) if operators else []
+
+
+@dataclass
+class KnownStack:
+    id: str
+    facts: StackFacts
+    runs: list[Run] = field(default_factory=list)
+    results: dict[str, Result] = field(default_factory=dict)  # the newest of each case, unless an older says more
+
+
+def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[Result]]:
+    """The stacks, newest first, and every result. `runs` come oldest first."""
+    by_name = {case.name: case for case in cases}
+    stacks: dict[str, KnownStack] = {}
+    results = []
+    # A local run and its published copy are one run.
+    for run in {(run.header.model_dump_json(), *run.cases): run for run in runs}.values():
+        identity = f"{run.header.name} {run.stack.model_dump_json()}".encode()
+        name = f"{stack_slug(run.stack)}-{hashlib.sha256(identity).hexdigest()[:8]}"
+        stack = stacks[name] = stacks.pop(name, KnownStack(name, run.stack))
+        stack.runs.append(run)
+        for case, record in run.cases.items():
+            results.append(result := Result(run, record, name, case in by_name and record.is_stale(by_name[case])))
+            if case not in stack.results or not stack.results[case].run.outweighs(run, case):
+                stack.results[case] = result
+    return list(stacks.values())[::-1], results
+
+
+def observations_on(stacks: Iterable[KnownStack]) -> Observations:
+    found: Observations = defaultdict(list)
+    for stack in stacks:
+        facts = stack.facts
+        # A card that only posed as the target says nothing of the real one.
+        if facts.is_control or facts.override or not facts.arch:
+            continue
+        for case, result in stack.results.items():
+            verdict = result.record.verdict
+            # A fault stays a fault, but a pass may come from a check that was later found wanting.
+            if verdict == "reproduced" or (verdict == "clean" and not result.partial and not result.stale):
+                ran = f" in {', '.join(result.ran_on_amd)}" if verdict == "clean" and result.ran_on_amd else ""
+                seen = Observation(
+                    basis="emulated" if facts.emulator else "measured",
+                    reproduced=verdict == "reproduced",
+                    rocm=facts.rocm,
+                    packages=facts.packages,
+                    summary=f"{facts.label}: {verdict}{ran}.",
+                )
+                found[case, facts.arch].append(seen)
+    return dict(found)
+
+
+def read_observations(cases: list[Case], targets: Collection[str], results: list[Path] | None = None) -> Observations:
+    """From the runs that the book is built from, or those in `results`. One that cannot be read is left out."""
+    runs = []
+    with contextlib.suppress(OSError):  # a wheel's runs are unpacked into a cache, which may be read-only
+        for folder in (usual_results() if results is None else results) if targets else []:
+            for header in sorted(folder.glob("[!.]*/run.json")):
+                with contextlib.suppress(CasebookError, OSError, ValueError):
+                    # The header alone comes first, as few of the runs are of these targets.
+                    if (
+                        not header.parent.is_symlink()
+                        and Header.model_validate(read_json(header)).stack.arch in targets
+                    ):
+                        runs.append(load_run(header.parent))
+    return observations_on(gather(cases, sorted(runs, key=lambda run: run.header.started))[0])
