@@ -1,11 +1,15 @@
+import json
 import re
 
+import pytest
 from markdown_it import MarkdownIt
 
 from casebook.cases import Case, all_cases
 from casebook.cases.known_errors import entries
+from casebook.doctor.from_paste import diagnose_paste
 from casebook.project import ROOT
 from casebook.site.doctor_pages import error_index, gpu_table
+from casebook.site.lookup import errors_script
 
 
 def test_every_link_to_an_error_has_its_entry():
@@ -40,3 +44,31 @@ def test_a_cases_text_stays_text():
 def test_the_table_tells_products_of_one_target_apart():
     assert "| PRO W6800, PRO V620 | `gfx1030` | RDNA 2 | supported |" in gpu_table()
     assert "RX 6800 | `gfx1030` | RDNA 2 | wheels only |" in gpu_table()
+
+
+def case_with(**fields):
+    message = {"id": "odd", "strings": ["an odd frame"], "meaning": "M", "fix": "F", "source": "https://a.example"}
+    return Case(name="odd", notebook="x.py", title="T", messages=[message | fields])
+
+
+def test_a_cases_entry_is_like_a_shared_one_on_the_page_in_the_look_up_and_in_the_doctor():
+    cases = [case_with(topic="Driver and access", explained_by=["rock-module-not-loaded"])]
+    page = error_index(cases)
+    assert page.count("## Driver and access") == 1
+    assert page.index("(error-odd)=") < page.index("## Installation")
+    looked_up = json.loads(errors_script(cases).partition("=")[2].rstrip(";\n"))
+    assert [entry["id"] for entry in looked_up] == re.findall(r"^\(error-(.+)\)=$", page, re.M)
+    for paste, problem in (("", "odd"), ("ROCk module is NOT loaded", "rock-module-not-loaded")):
+        assert [found.id for found in diagnose_paste(f"an odd frame\n{paste}", cases).problems] == [problem]
+
+
+def test_a_case_adds_a_wording_to_a_shared_entry_without_changing_it_for_others():
+    def wordings(cases):
+        return next(entry.strings for entry in entries(cases) if entry.id == "gpu-hang")
+
+    assert wordings([case_with(id="gpu-hang")]) == [*wordings([]), "an odd frame"]
+
+
+def test_a_file_cannot_set_what_the_index_works_out():
+    with pytest.raises(ValueError, match="cases"):
+        case_with(cases=["another"])

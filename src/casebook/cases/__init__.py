@@ -3,9 +3,9 @@
 from casebook.cases.facts import (
     NAME_PATTERN,
     Case,
+    KnownError,
     Limits,
     Link,
-    Message,
     Report,
     Scope,
     Sign,
@@ -20,9 +20,12 @@ from casebook.cases.facts import (
 from casebook.cases.releases import release_of
 from casebook.cases.standing import Standing
 
+Message = KnownError  # its name in release 0.1
+
 __all__ = [
     "NAME_PATTERN",
     "Case",
+    "KnownError",
     "Limits",
     "Link",
     "Message",

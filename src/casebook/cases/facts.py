@@ -43,8 +43,8 @@ class Report(_Facts):
     note: str = ""
 
 
-class Message(_Facts):
-    """An entry of the error index. It matches text with any of `strings` and all of `also`."""
+class KnownError(_Facts):
+    """An entry of the error index, shared or a case's own. It matches text with any of `strings` and all of `also`."""
 
     id: str = Field(pattern=NAME_PATTERN)
     strings: list[str] = Field(min_length=1)
@@ -53,6 +53,12 @@ class Message(_Facts):
     fix: str
     source: Link
     harmless: bool = False
+    topic: str = "Faults with a chapter"
+    more: list[Link] = []  # further sources
+    explained_by: list[str] = []  # it stays silent when one of these entries matches too
+    # The index fills these in, so a file may not.
+    cases: list[str] = Field(default=[], max_length=0, exclude=True)
+    refines: list[str] = Field(default=[], max_length=0, exclude=True)  # the shared entries of the case that owns it
 
 
 class Scope(_Facts):
@@ -105,7 +111,7 @@ class Case(_Facts):
     reports: list[Report] = []
     sources: list[Source] = []
     message_ids: list[str] = []  # entries of the shared error index that lead here
-    messages: list[Message] = []  # entries that this case adds to it
+    messages: list[KnownError] = []  # entries that this case adds to it
     parameters: dict[str, Limits] = {}
 
     def standing(self, arch: str | None, rocm: str | None, packages: dict[str, str] | None = None) -> Standing:

@@ -2,7 +2,7 @@
 
 import re
 
-from casebook.cases.known_errors import Entry
+from casebook.cases import KnownError
 from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.products import product_table
 from casebook.doctor.report import Remark
@@ -37,7 +37,7 @@ def main_gpu(gpus: list[Gpu]) -> Gpu | None:
     return next((gpu for gpu in gpus if not gpu.integrated), gpus[0] if gpus else None)
 
 
-def wrong_torch(build: Build, facts: Facts, index: dict[str, Entry]) -> Remark:
+def wrong_torch(build: Build, facts: Facts, index: dict[str, KnownError]) -> Remark:
     entry, kind = ("cuda-build-on-amd", "CUDA") if build == "cuda" else ("cpu-build", "CPU")
     summary = f"torch {facts.packages.get('torch', 'here')} is a {kind} build, which cannot use an AMD GPU."
     return Remark.of(index[entry], summary=summary, fix=install_torch(main_gpu(facts.gpus)))

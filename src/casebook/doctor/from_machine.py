@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from casebook.cases import Case
-from casebook.cases.known_errors import Entry, entries, messages_in
+from casebook.cases import Case, KnownError
+from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
 from casebook.doctor import advice
 from casebook.doctor.facts import Facts, Gpu
@@ -67,7 +67,7 @@ def _examine(stack: Stack, name: str, root: str) -> Framework:
 
 
 class _Examination:
-    def __init__(self, machine: Machine, frameworks: list[Framework], index: list[Entry]) -> None:
+    def __init__(self, machine: Machine, frameworks: list[Framework], index: list[KnownError]) -> None:
         self.machine, self.frameworks = machine, frameworks
         self.index = {entry.id: entry for entry in index}
         self.variables = machine["variables"]

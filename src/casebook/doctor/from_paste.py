@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from casebook.cases import Case
-from casebook.cases.known_errors import Entry, entries, messages_in
+from casebook.cases import Case, KnownError
+from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
 from casebook.doctor import advice
 from casebook.doctor.facts import Facts
@@ -42,7 +42,7 @@ def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = Non
     return report
 
 
-def _check_torch(report: Report, index: dict[str, Entry]) -> None:
+def _check_torch(report: Report, index: dict[str, KnownError]) -> None:
     facts = report.facts
     if facts.torch_build in ("cuda", "cpu") and not facts.torch_sees_gpu:
         # With no AMD GPU in sight, this may be a sound machine of another make.

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from casebook.cases import Case, release_of
-from casebook.cases.known_errors import Entry
+from casebook.cases import Case, KnownError, release_of
 from casebook.cases.standing import Basis, Standing, assess
 from casebook.doctor.facts import Facts, Gpu
 from casebook.runs.known_stacks import read_observations
@@ -27,7 +26,7 @@ class Remark:
     message: str | None = None  # the string of the error index that was found
 
     @classmethod
-    def of(cls, entry: Entry, message: str | None = None, summary: str = "", fix: str = "") -> "Remark":
+    def of(cls, entry: KnownError, message: str | None = None, summary: str = "", fix: str = "") -> "Remark":
         case = entry.cases[0] if entry.cases else None
         return cls(entry.id, summary or entry.meaning, fix or entry.fix, entry.source, case, message)
 

@@ -3,8 +3,8 @@
 import re
 from itertools import groupby
 
-from casebook.cases import Case
-from casebook.cases.known_errors import Entry, entries
+from casebook.cases import Case, KnownError
+from casebook.cases.known_errors import entries
 from casebook.doctor.products import Target, product_table
 from casebook.site.render import escape_markdown
 
@@ -74,7 +74,7 @@ def _status_of_others(target: Target) -> str:
     return "wheels only" if target.built else "no wheels"
 
 
-def _section(entry: Entry, titles: dict[str, str]) -> str:
+def _section(entry: KnownError, titles: dict[str, str]) -> str:
     blocks = [f"(error-{entry.id})=\n### {_code(entry.strings[0])}"]
     if entry.strings[1:]:
         blocks.append("Also printed as " + " or ".join(map(_code, entry.strings[1:])) + ".")

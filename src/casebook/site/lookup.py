@@ -1,7 +1,6 @@
 """The data behind the two things that a reader can ask of the site: "what is this error?" and "what affects me?"."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from casebook.cases import Case
@@ -26,7 +25,7 @@ def _script(name: str, data: Any) -> str:
 def errors_script(cases: list[Case]) -> str:
     titles = {case.name: case.title for case in cases}
     listed = [
-        asdict(entry)
+        entry.model_dump()
         | {"meaning": with_code_spans(entry.meaning), "fix": with_code_spans(entry.fix)}
         | {"cases": {name: titles[name] for name in entry.cases}}
         for entry in entries(cases)
