@@ -10,6 +10,8 @@ RELEASED = """
     doctor.text.__doc__ downloads.fetch execute.execute exhibits.Figure figures.new_figure figures.GOOD
     lessons.data.load lessons.review.__doc__ link.Link parameters.declared_parameters publishing.publish
     records.Finding records.LOST_LINK reproducer.make_reproducer running.run_stack specimens.PACKAGES stack.Stack
+    cases.Message cases.Report cases.Sign comparing.Kind doctor.catalogue.Entry
+    doctor.report.Remark doctor.report.Report
     stacks_file.read_stacks store.load_run targets.__doc__ worker.oracle.judge worker.plant.plant
 """
 

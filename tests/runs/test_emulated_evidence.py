@@ -316,7 +316,7 @@ def test_compare_never_takes_an_emulated_pass_for_a_fix(make_run, tmp_path):
 
     card, failing = run("reproduced", arch="gfx1201"), run("reproduced", emulate="gfx1201", rocm="7.1.1")
     passing = run("clean", emulate="gfx1201")
-    kinds = [compare_runs(*pair)[0].kind for pair in [(failing, passing), (passing, failing), (card, passing)]]
+    kinds = [compare_runs(*pair)[0].status for pair in [(failing, passing), (passing, failing), (card, passing)]]
     assert kinds == ["fixed", "regressed", "not_compared"]
     assert "new stack is emulated" in caveat(card.stack, passing.stack) and caveat(card.stack, card.stack) is None
     assert stack_differences(card.stack, passing.stack)["rocBLAS"] == [None, "1-1"]

@@ -3,13 +3,13 @@
 from casebook.cases.facts import (
     NAME_PATTERN,
     Case,
+    HuntSignature,
     KnownError,
     Limits,
     Link,
-    Report,
     Scope,
-    Sign,
     Source,
+    UpstreamReport,
     VersionRange,
     all_cases,
     find_case,
@@ -20,11 +20,12 @@ from casebook.cases.facts import (
 from casebook.cases.releases import release_of
 from casebook.cases.standing import Standing
 
-Message = KnownError  # its name in release 0.1
+Message, Report, Sign = KnownError, UpstreamReport, HuntSignature  # their names in release 0.1
 
 __all__ = [
     "NAME_PATTERN",
     "Case",
+    "HuntSignature",
     "KnownError",
     "Limits",
     "Link",
@@ -34,6 +35,7 @@ __all__ = [
     "Sign",
     "Source",
     "Standing",
+    "UpstreamReport",
     "VersionRange",
     "all_cases",
     "find_case",

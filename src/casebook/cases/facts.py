@@ -33,7 +33,7 @@ class Source(_Facts):
     url: Link
 
 
-class Report(_Facts):
+class UpstreamReport(_Facts):
     """What an upstream thread says of one stack. An empty field means that the thread does not say."""
 
     url: Link
@@ -76,7 +76,7 @@ class EmulatorNeeds(_Facts):
     libraries: list[Literal["hipblaslt", "rocblas", "miopen", "rocsolver"]] = Field(min_length=1)
 
 
-class Sign(_Facts):
+class HuntSignature(_Facts):
     """How `casebook hunt` knows this fault."""
 
     operators: list[str] = []
@@ -106,9 +106,9 @@ class Case(_Facts):
     silent: bool = False  # it gives wrong results and prints nothing
     beyond_emulators: str = ""  # why a pass on an emulator proves nothing, as with a race, a hang or a slowdown
     scope: Scope = Scope()
-    hunt: Sign = Sign()
+    hunt: HuntSignature = HuntSignature()
     emulator: EmulatorNeeds | None = None
-    reports: list[Report] = []
+    reports: list[UpstreamReport] = []
     sources: list[Source] = []
     message_ids: list[str] = []  # entries of the shared error index that lead here
     messages: list[KnownError] = []  # entries that this case adds to it

@@ -8,6 +8,8 @@ from typing import Any
 from casebook.cases.facts import Case, Limits, read_text
 from casebook.problems import CasebookError, did_you_mean
 
+Parameters = dict[str, Any]  # one notebook's values, by name
+
 _COMMON_LIMITS = {"timeout": Limits(min=0.1), "seed": Limits(min=0, max=2**31 - 1)}
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -29,7 +31,7 @@ def notebook_digest(notebook: Any) -> str:
     return code_digest(*(cell.source for cell in notebook.cells if cell.cell_type == "code"))
 
 
-def declared_parameters(case: Case) -> dict[str, Any]:
+def declared_parameters(case: Case) -> Parameters:
     cells = [cell for cell in read_notebook(case).cells if "parameters" in cell.metadata.get("tags", [])]
     defaults = {}
     try:
@@ -42,10 +44,10 @@ def declared_parameters(case: Case) -> dict[str, Any]:
     return defaults
 
 
-def assign_parameters(cases: list[Case], assignments: list[str]) -> dict[str, dict[str, Any]]:
+def assign_parameters(cases: list[Case], assignments: list[str]) -> dict[str, Parameters]:
     """Each case's share of the `NAME=VALUE` pairs, typed and checked."""
     declared = {case.name: declared_parameters(case) for case in cases}
-    chosen: dict[str, dict[str, Any]] = {case.name: {} for case in cases}
+    chosen: dict[str, Parameters] = {case.name: {} for case in cases}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals:
@@ -64,14 +66,14 @@ def assign_parameters(cases: list[Case], assignments: list[str]) -> dict[str, di
 
 def check_value(case: Case, name: str, value: Any, default: Any) -> None:
     limits = case.parameters.get(name) or _COMMON_LIMITS.get(name) or Limits()
-    kinds: dict[type, tuple[str, tuple[type, ...]]] = {
+    accepted: dict[type, tuple[str, tuple[type, ...]]] = {
         bool: ("true or false", (bool,)),
         int: ("a whole number", (int,)),
         float: ("a number", (int, float)),
         str: ("text", (str,)),
         list: ("a list such as [1, 2]", (list,)),
     }
-    need, types = kinds.get(type(default), ("", (type(value),)))
+    need, types = accepted.get(type(default), ("", (type(value),)))
     if type(value) in types and not (isinstance(value, float) and not math.isfinite(value)):
         if limits.choices and value not in limits.choices:
             need = f"one of {', '.join(map(str, limits.choices))}"

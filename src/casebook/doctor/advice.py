@@ -1,11 +1,11 @@
-"""Remarks that follow from a stack's facts alone, for a paste and for a live machine alike."""
+"""Diagnoses that follow from a stack's facts alone, for a paste and for a live machine alike."""
 
 import re
 
 from casebook.cases import KnownError
 from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.products import product_table
-from casebook.doctor.report import Remark
+from casebook.doctor.report import Diagnosis
 from casebook.worker.machine import Build
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
@@ -16,7 +16,7 @@ TORCH_SOURCE = "https://rocm.docs.amd.com/projects/ai-ecosystem/en/latest/framew
 OVERRIDE_SOURCE = "https://github.com/ROCm/rocm-systems/pull/3461"
 _INDEX = "https://stable.repo.amd.com/rocm/whl-next/"
 
-NO_COMPUTE_GPU = Remark(
+NO_COMPUTE_GPU = Diagnosis(
     "no-compute-gpu",
     "The driver offers ROCm no GPU for compute.",
     "Read `sudo dmesg | grep -i -e kfd -e amdgpu`: the kernel or its firmware may be too old for the GPU. "
@@ -37,34 +37,36 @@ def main_gpu(gpus: list[Gpu]) -> Gpu | None:
     return next((gpu for gpu in gpus if not gpu.integrated), gpus[0] if gpus else None)
 
 
-def wrong_torch(build: Build, facts: Facts, index: dict[str, KnownError]) -> Remark:
-    entry, kind = ("cuda-build-on-amd", "CUDA") if build == "cuda" else ("cpu-build", "CPU")
-    summary = f"torch {facts.packages.get('torch', 'here')} is a {kind} build, which cannot use an AMD GPU."
-    return Remark.of(index[entry], summary=summary, fix=install_torch(main_gpu(facts.gpus)))
+def wrong_torch(build: Build, facts: Facts, index: dict[str, KnownError]) -> Diagnosis:
+    entry, name = ("cuda-build-on-amd", "CUDA") if build == "cuda" else ("cpu-build", "CPU")
+    summary = f"torch {facts.packages.get('torch', 'here')} is a {name} build, which cannot use an AMD GPU."
+    return Diagnosis.from_error(index[entry], summary=summary, fix=install_torch(main_gpu(facts.gpus)))
 
 
-def support(gpu: Gpu) -> Remark | None:
+def support(gpu: Gpu) -> Diagnosis | None:
     """Nothing for a GPU that AMD supports, or that is not known well enough to say."""
     table = product_table()
     target = table.targets.get(gpu.target or "")
-    source = table.sources[0]["url"]
+    source = table.sources[0].url
     if gpu.target is None or target and target.supported:
         return None
     if target is None:
         summary = f"{gpu} is not in the book's table of GPUs, which was checked on {table.checked}."
-        return Remark("gpu-unknown", summary, "Look it up in AMD's compatibility matrix.", source)
+        return Diagnosis("gpu-unknown", summary, "Look it up in AMD's compatibility matrix.", source)
     summary = f"{gpu} is not in AMD's list of supported GPUs for ROCm {table.release}."
     fix = f"AMD builds wheels for it all the same: install `torch[device-{gpu.target}]`, and check your results."
-    return Remark("gpu-unsupported", summary, fix if target.built else install_torch(gpu), source)
+    return Diagnosis("gpu-unsupported", summary, fix if target.built else install_torch(gpu), source)
 
 
-def integrated_first(gpus: list[Gpu], first: Gpu) -> Remark | None:
+def integrated_first(gpus: list[Gpu], first: Gpu) -> Diagnosis | None:
     """`gpus` is the list that HIP_VISIBLE_DEVICES picks from, and `first` is the GPU that programs get."""
     card = main_gpu(gpus)
     if card is None or card.integrated or not first.integrated:
         return None
     summary = f"The integrated {first} comes before {card}, so programs use it by default."
-    return Remark("integrated-gpu-first", summary, f"Set `HIP_VISIBLE_DEVICES={gpus.index(card)}`.", ISOLATION_SOURCE)
+    return Diagnosis(
+        "integrated-gpu-first", summary, f"Set `HIP_VISIBLE_DEVICES={gpus.index(card)}`.", ISOLATION_SOURCE
+    )
 
 
 def override_arch(value: str) -> str | None:
@@ -75,7 +77,7 @@ def override_arch(value: str) -> str | None:
     return f"gfx{major}{minor:x}{stepping:x}" if major < 64 and max(minor, stepping) < 256 else None
 
 
-def override_note(value: str) -> Remark:
+def override_note(value: str) -> Diagnosis:
     summary = f"{OVERRIDE}={value} presents every GPU as {override_arch(value)}, whatever it really is."
     fix = "Unset it if a build for the GPU's own target exists. Code for another target can crash or compute wrongly."
-    return Remark("override-set", summary, fix, OVERRIDE_SOURCE)
+    return Diagnosis("override-set", summary, fix, OVERRIDE_SOURCE)

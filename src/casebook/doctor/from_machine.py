@@ -9,7 +9,7 @@ from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
 from casebook.doctor import advice
 from casebook.doctor.facts import Facts, Gpu
-from casebook.doctor.report import Remark, Report
+from casebook.doctor.report import Diagnosis, DoctorReport
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
 from casebook.stack.link import Link
@@ -46,7 +46,7 @@ class Framework:
         return "; ".join(parts)
 
 
-def diagnose_machine(python: str | None, cases: list[Case], timeout: float = 120, root: str = "/") -> Report:
+def diagnose_machine(python: str | None, cases: list[Case], timeout: float = 120, root: str = "/") -> DoctorReport:
     # As found, so that what stops the user's own programs stops these probes too.
     with Stack(python, timeout=timeout, link=Link(python, [], {}, as_found=True)) as stack:
         machine = stack.probe(examine_machine, fresh=True, root=root)
@@ -78,9 +78,9 @@ class _Examination:
         if [gpu.arch for gpu in self.offered] == [gpu.arch for gpu in self.seen]:
             self.offered = [replace(gpu, name=gpu.name or self.offered[n].name) for n, gpu in enumerate(self.seen)]
         self.gpus = self.offered or self.seen or [Gpu(name) for name in machine["adapters"]]
-        self.report = Report(self._facts())
+        self.report = DoctorReport(self._facts())
 
-    def run(self) -> Report:
+    def run(self) -> DoctorReport:
         self._describe()
         blocker = None if self.seen else self._blocker()
         override = self._override()
@@ -94,7 +94,7 @@ class _Examination:
         if not self.frameworks:
             summary = "This Python has neither torch nor TensorFlow, so no sum was tried."
             fix = f"Name the right Python with `--python`, or install torch. {advice.install_torch(card)}"
-            self.report.notes.append(Remark("no-framework", summary, fix, advice.TORCH_SOURCE))
+            self.report.notes.append(Diagnosis("no-framework", summary, fix, advice.TORCH_SOURCE))
         return self.report
 
     def _facts(self) -> Facts:
@@ -122,13 +122,13 @@ class _Examination:
         checks["Variables"] = " ".join(f"{name}={value}" for name, value in self.variables.items()) or "none set"
         checks |= {framework.name: str(framework) for framework in self.frameworks}
 
-    def _blocker(self) -> Remark | None:
+    def _blocker(self) -> Diagnosis | None:
         """The first thing that stands between every program and the GPU."""
         machine = self.machine
         if machine["system"] == "wsl":
             summary = "WSL has no `/dev/dxg`, through which it reaches the Windows driver."
             fix = "Use WSL 2 with AMD's Adrenalin driver installed in Windows. A container needs `--device /dev/dxg`."
-            missing = Remark("dxg-missing", summary, fix, "https://github.com/ROCm/librocdxg")
+            missing = Diagnosis("dxg-missing", summary, fix, "https://github.com/ROCm/librocdxg")
             if not machine["dxg"]:
                 return missing
             if machine["has_amd_gpu"] or any(framework.build == "rocm" for framework in self.frameworks):
@@ -139,17 +139,17 @@ class _Examination:
             )
             if machine["system"] in ("windows", "wsl"):
                 fix = "Install AMD's Adrenalin driver in Windows, and look for the card in Device Manager."
-            return Remark("no-amd-gpu", "No AMD GPU was found on this machine.", fix)
+            return Diagnosis("no-amd-gpu", "No AMD GPU was found on this machine.", fix)
         return (self._no_access() if machine["system"] == "linux" else None) or self._hidden()
 
-    def _no_access(self) -> Remark | None:
+    def _no_access(self) -> Diagnosis | None:
         machine = self.machine
         if not machine["driver"]:
-            return Remark.of(self.index["rock-module-not-loaded"])
+            return Diagnosis.from_error(self.index["rock-module-not-loaded"])
         renders = machine["render_nodes"]
         if machine["container"] and (not machine["kfd"] or machine["gpus"] and not renders):
             summary = f"This container was started without `{'/dev/dri' if machine['kfd'] else '/dev/kfd'}`."
-            return Remark.of(self.index["kfd-missing"], summary=summary)
+            return Diagnosis.from_error(self.index["kfd-missing"], summary=summary)
         if not machine["kfd"] or not machine["gpus"]:
             return advice.NO_COMPUTE_GPU
         if not machine["kfd"]["usable"]:
@@ -158,7 +158,7 @@ class _Examination:
             return self._no_permission("/dev/dri/renderD*", renders[0])
         return None
 
-    def _no_permission(self, path: str, file: DeviceFile) -> Remark:
+    def _no_permission(self, path: str, file: DeviceFile) -> Diagnosis:
         if self.machine["container"]:
             fix = f"Start the container with `--group-add {file['gid']}`."
         elif file["needs_login"]:
@@ -170,7 +170,7 @@ class _Examination:
         else:
             fix = f"Run `sudo usermod -a -G {file['group']} $LOGNAME`, then log in again or reboot."
         summary = f"This user may not open `{path}`, which belongs to the group {_group(file)}."
-        return Remark.of(self.index["kfd-permission-denied"], summary=summary, fix=fix)
+        return Diagnosis.from_error(self.index["kfd-permission-denied"], summary=summary, fix=fix)
 
     def _filters(self) -> list[str]:
         """The variables that select GPUs, in the order in which the runtime applies them."""
@@ -184,43 +184,43 @@ class _Examination:
             gpus = _select(gpus, self.variables[name])
         return gpus
 
-    def _hidden(self) -> Remark | None:
+    def _hidden(self) -> Diagnosis | None:
         filters = self._filters()
         # WSL has no list of GPUs to pick from until a framework sees one.
         if not filters or self._visible(filters) or not self.gpus and self.variables[filters[-1]][:1] == "0":
             return None
         settings = " with ".join(f"`{name}={self.variables[name]}`" for name in filters)
         fix = "Unset it, or name a GPU that exists. The numbers start at 0 and leave out the CPU."
-        return Remark("gpu-hidden", f"{settings} hides every GPU.", fix, advice.ISOLATION_SOURCE)
+        return Diagnosis("gpu-hidden", f"{settings} hides every GPU.", fix, advice.ISOLATION_SOURCE)
 
     def _first(self) -> Gpu | None:
         """The GPU that programs get by default, as it really is."""
         return next(iter(self._visible(self._filters()) if self.offered else self.seen), None)
 
-    def _order(self) -> Remark | None:
+    def _order(self) -> Diagnosis | None:
         first = self._first()
-        remark = advice.integrated_first(self.gpus, first) if first else None
-        if remark and (others := [name for name in self._filters() if name != "HIP_VISIBLE_DEVICES"]):
-            return replace(remark, fix=f"Unset `{'` and `'.join(others)}`. {remark.fix}")
-        return remark
+        diagnosis = advice.integrated_first(self.gpus, first) if first else None
+        if diagnosis and (others := [name for name in self._filters() if name != "HIP_VISIBLE_DEVICES"]):
+            return replace(diagnosis, fix=f"Unset `{'` and `'.join(others)}`. {diagnosis.fix}")
+        return diagnosis
 
-    def _override(self) -> Remark | None:
+    def _override(self) -> Diagnosis | None:
         if not (value := self.variables.get(advice.OVERRIDE)):
             return None
         if not (arch := advice.override_arch(value)):
-            return Remark.of(self.index["override-invalid"], f"{advice.OVERRIDE}={value}")
+            return Diagnosis.from_error(self.index["override-invalid"], f"{advice.OVERRIDE}={value}")
         first = self._first()
         if first and first.arch and first.arch[:-2] != arch[:-2]:
             summary = f"{advice.OVERRIDE}={value} presents {first} as {arch}, which is of another generation."
             fix = "Unset it. Code for another generation does not run, and can hang the GPU."
-            return Remark("override-other-generation", summary, fix, advice.OVERRIDE_SOURCE)
+            return Diagnosis("override-other-generation", summary, fix, advice.OVERRIDE_SOURCE)
         self.report.notes.append(advice.override_note(value))
         return None
 
     def _check_framework(self, framework: Framework, blocked: bool) -> None:
         add, outcome = self.report.add_problem, framework.outcome
         said = messages_in(Text(f"{outcome.detail}\n{outcome.stderr}"), list(self.index.values()))
-        known = [Remark.of(entry, message) for entry, message in said if not entry.harmless]
+        known = [Diagnosis.from_error(entry, message) for entry, message in said if not entry.harmless]
         if framework.sum == _SUM:
             # It works, so whatever it printed is about another GPU, or is noise.
             self.report.notes += known
@@ -231,20 +231,23 @@ class _Examination:
             return
         lack = self._lack_of_code(framework)
         if lack:
-            known = [lack, *(remark for remark in known if self.index[remark.id].topic != "No code for this GPU")]
+            known = [
+                lack,
+                *(diagnosis for diagnosis in known if self.index[diagnosis.id].topic != "No code for this GPU"),
+            ]
         elif framework.gpus == [] and blocked:
             return
-        for remark in known or [self._unexplained(framework)]:
-            add(remark)
+        for diagnosis in known or [self._unexplained(framework)]:
+            add(diagnosis)
 
-    def _wrong_build(self, name: str, build: Build) -> Remark:
+    def _wrong_build(self, name: str, build: Build) -> Diagnosis:
         if name == "torch":
             return advice.wrong_torch(build, self.report.facts, self.index)
         summary = f"This TensorFlow is a {_BUILDS[build]} build, which cannot use an AMD GPU."
         fix = "Install `tensorflow-rocm` from AMD's index, in an environment of its own. It is for Linux only."
-        return Remark("tensorflow-not-rocm", summary, fix, _TENSORFLOW_SOURCE)
+        return Diagnosis("tensorflow-not-rocm", summary, fix, _TENSORFLOW_SOURCE)
 
-    def _lack_of_code(self, framework: Framework) -> Remark | None:
+    def _lack_of_code(self, framework: Framework) -> Diagnosis | None:
         first, installed = self._first(), self.machine["packages"]
         arch = advice.override_arch(self.variables.get(advice.OVERRIDE, "")) or (first and first.arch)
         if not first or not arch or framework.name != "torch":
@@ -255,27 +258,29 @@ class _Examination:
         elif arch != first.arch:
             fix = f"Unset `{advice.OVERRIDE}`. If that is not enough: {fix}"
         if framework.targets and not any(runs_on(target, arch) for target in framework.targets):
-            return Remark.of(self.index["invalid-device-function"], summary=f"torch has no code for {arch}.", fix=fix)
+            return Diagnosis.from_error(
+                self.index["invalid-device-function"], summary=f"torch has no code for {arch}.", fix=fix
+            )
         # A multi-architecture build lists every target, and keeps the code of each in a package of its own.
         if "rocm-sdk-libraries" in installed and f"rocm-sdk-device-{arch}" not in installed:
             summary = f"The package with the code for {arch}, `rocm-sdk-device-{arch}`, is not installed."
-            return Remark.of(self.index["invalid-kernel-image"], summary=summary, fix=fix)
+            return Diagnosis.from_error(self.index["invalid-kernel-image"], summary=summary, fix=fix)
         return None
 
-    def _unexplained(self, framework: Framework) -> Remark:
+    def _unexplained(self, framework: Framework) -> Diagnosis:
         name, reason = framework.name, framework.outcome.reason
         if framework.build is None:
             fix = (
                 f'Run `python -X faulthandler -c "import {name}"` to see where, and reinstall it in a new environment.'
             )
-            return Remark(f"{name}-import-fails", f"Importing {name} fails: {reason}.", fix)
+            return Diagnosis(f"{name}-import-fails", f"Importing {name} fails: {reason}.", fix)
         if framework.gpus == []:
-            return Remark.of(self.index["no-hip-gpus"], summary=f"{name} is a ROCm build, but sees no GPU.")
+            return Diagnosis.from_error(self.index["no-hip-gpus"], summary=f"{name} is a ROCm build, but sees no GPU.")
         result = reason if framework.sum is None else f"it gave {framework.sum:g}, not {_SUM}"
         fix = (
             "Run it again with `AMD_LOG_LEVEL=3`, and read `sudo dmesg | grep amdgpu`. Trust no result until it passes."
         )
-        return Remark(f"{name}-sum-fails", f"{name} cannot add the numbers 1 to 100 on the GPU: {result}.", fix)
+        return Diagnosis(f"{name}-sum-fails", f"{name} cannot add the numbers 1 to 100 on the GPU: {result}.", fix)
 
 
 def _group(file: DeviceFile) -> str:

@@ -60,13 +60,13 @@ def read_facts(text: Text) -> Facts:
 
 
 def tools_in(text: Text) -> list[str]:
-    return [tool for tool, signs in _TOOLS.items() if any(text.place_of(sign) >= 0 for sign in signs)]
+    return [tool for tool, phrases in _TOOLS.items() if any(text.place_of(phrase) >= 0 for phrase in phrases)]
 
 
 def lists_only_cpus(text: Text) -> bool:
     """Whether this is the whole of rocminfo's output, and every agent in it is a CPU."""
-    kinds = {match[1] for match in text.find(r"device type: *(\w+)")}
-    return kinds == {"cpu"} and text.first(r"isa info:[\s>]{1,99}done") is not None
+    device_types = {match[1] for match in text.find(r"device type: *(\w+)")}
+    return device_types == {"cpu"} and text.first(r"isa info:[\s>]{1,99}done") is not None
 
 
 def last_exception(text: Text) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from casebook.cases import Source
 from casebook.worker.machine import INTEGRATED
 
 
@@ -23,7 +24,7 @@ class Target:
 class ProductTable:
     checked: datetime.date
     release: str
-    sources: list[dict[str, str]]
+    sources: list[Source]
     targets: dict[str, Target]
 
 
@@ -31,6 +32,7 @@ class ProductTable:
 def product_table() -> ProductTable:
     data = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
     data["targets"] = {arch: Target(**facts, integrated=arch in INTEGRATED) for arch, facts in data["targets"].items()}
+    data["sources"] = [Source(**source) for source in data["sources"]]
     return ProductTable(**data)
 
 

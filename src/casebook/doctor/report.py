@@ -15,8 +15,8 @@ from casebook.worker.machine import rocm_in_use
 
 
 @dataclass(frozen=True)
-class Remark:
-    """A problem or a note."""
+class Diagnosis:
+    """One thing that the doctor found, with its fix: a problem, or a note."""
 
     id: str
     summary: str
@@ -26,7 +26,7 @@ class Remark:
     message: str | None = None  # the string of the error index that was found
 
     @classmethod
-    def of(cls, entry: KnownError, message: str | None = None, summary: str = "", fix: str = "") -> "Remark":
+    def from_error(cls, entry: KnownError, message: str | None = None, summary: str = "", fix: str = "") -> "Diagnosis":
         case = entry.cases[0] if entry.cases else None
         return cls(entry.id, summary or entry.meaning, fix or entry.fix, entry.source, case, message)
 
@@ -49,15 +49,15 @@ class RelevantCase:
 
 
 @dataclass
-class Report:
+class DoctorReport:
     facts: Facts
-    problems: list[Remark] = field(default_factory=list)
-    notes: list[Remark] = field(default_factory=list)
+    problems: list[Diagnosis] = field(default_factory=list)
+    notes: list[Diagnosis] = field(default_factory=list)
     checks: dict[str, str] = field(default_factory=dict)  # what else was looked at, and what was seen
     cases: list[RelevantCase] = field(default_factory=list)
     understood: bool = True
 
-    def add_problem(self, problem: Remark) -> None:
+    def add_problem(self, problem: Diagnosis) -> None:
         if all(known.id != problem.id for known in self.problems):
             self.problems.append(problem)
 
@@ -102,10 +102,13 @@ class Report:
         return plain("\n\n".join(filter(None, blocks)))
 
 
-def _paragraph(label: str, remark: Remark) -> str:
+Remark, Report = Diagnosis, DoctorReport  # their names in release 0.1
+
+
+def _paragraph(label: str, diagnosis: Diagnosis) -> str:
     width = min(max(shutil.get_terminal_size((100, 0)).columns, 40), 100)
-    lines = [f"{label} [{remark.id}]" + (f": {remark.message}" if remark.message else "")]
-    fields = {"": remark.summary, "Fix: ": remark.fix, "Case: ": remark.case, "Source: ": remark.source}
+    lines = [f"{label} [{diagnosis.id}]" + (f": {diagnosis.message}" if diagnosis.message else "")]
+    fields = {"": diagnosis.summary, "Fix: ": diagnosis.fix, "Case: ": diagnosis.case, "Source: ": diagnosis.source}
     for name, text in fields.items():
         if text:
             # A command stays on one line, so that it can be copied.

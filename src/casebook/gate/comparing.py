@@ -4,19 +4,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from casebook.runs.records import INCIDENTAL, CaseRecord, Finding, StackFacts
+from casebook.runs.records import INCIDENTAL, Boundary, CaseRecord, Finding, StackFacts
 from casebook.runs.store import Run
 
-Kind = Literal["regressed", "fixed", "moved", "not_compared", "unchanged"]
+ChangeStatus = Literal["regressed", "fixed", "moved", "not_compared", "unchanged"]
+Kind = ChangeStatus  # its name in release 0.1
+CaseState = dict[str, Boundary | None]  # each failing check with its edge, so empty for a healthy stack
 
 
 @dataclass(frozen=True)
 class Change:
-    kind: Kind
+    status: ChangeStatus
     case: str
     check: str
     detail: str
     regression: bool = False  # also true of an edge that came nearer
+
+    @property
+    def kind(self) -> ChangeStatus:
+        """Its name in release 0.1, and in the JSON."""
+        return self.status
+
+    def as_json(self) -> dict[str, str | bool]:
+        return {"kind": self.status} | {name: value for name, value in vars(self).items() if name != "status"}
 
 
 def compare_runs(old: Run, new: Run) -> list[Change]:
@@ -51,8 +61,8 @@ def caveat(old: StackFacts, new: StackFacts) -> str | None:
     )
 
 
-def state_of(record: CaseRecord) -> dict[str, Any] | None:
-    """Each failing check with its edge, so empty for a healthy stack. None if the case was not decided."""
+def state_of(record: CaseRecord) -> CaseState | None:
+    """None if the case was not decided."""
     checks = _checks(record)
     failing = {name: found.boundary for name, found in checks.items() if _fails(found)}
     undecided = any(found.verdict == "inconclusive" and _fails(found) is None for found in checks.values())
@@ -106,8 +116,8 @@ def _fails(finding: Finding) -> bool | None:
 def _compare(old: Finding, new: Finding, old_case: CaseRecord, new_case: CaseRecord) -> Change:
     note = " (the case or the oracle was revised between the runs)" if old_case.versions != new_case.versions else ""
 
-    def change(kind: Kind, detail: str, regression: bool = False) -> Change:
-        return Change(kind, new.case, new.check, detail + note, regression)
+    def change(status: ChangeStatus, detail: str, regression: bool = False) -> Change:
+        return Change(status, new.case, new.check, detail + note, regression)
 
     shared = (old_case.parameters.keys() & new_case.parameters.keys()) - INCIDENTAL
     if differing := sorted(name for name in shared if old_case.parameters[name] != new_case.parameters[name]):

@@ -13,7 +13,7 @@ from casebook.runs.records import StackFacts
 
 
 def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> dict[str, str] | None:
-    case = next((case for case in cases if _has_sign(fault, case)), None)
+    case = next((case for case in cases if _has_signature(fault, case)), None)
     if not case and fault.said:
         named = [name for entry, _ in messages_in(Text(fault.said), entries(cases)) for name in entry.cases]
         case = next((case for case in cases if case.name in named), None)
@@ -33,13 +33,13 @@ def _caveat(case: Case, stack: StackFacts) -> str:
     return ""
 
 
-def _has_sign(fault: Fault, case: Case) -> bool:
-    sign, recipe = case.hunt, fault.recipe
+def _has_signature(fault: Fault, case: Case) -> bool:
+    signature, recipe = case.hunt, fault.recipe
     return bool(
         recipe
-        and recipe["family"] in sign.operators
-        and (not sign.dtypes or recipe["dtype"] in sign.dtypes)
-        and (sign.last_good is None or _has_edge(fault, sign.last_good))
+        and recipe["family"] in signature.operators
+        and (not signature.dtypes or recipe["dtype"] in signature.dtypes)
+        and (signature.last_good is None or _has_edge(fault, signature.last_good))
     )
 
 

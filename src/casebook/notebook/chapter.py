@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,24 +13,35 @@ from casebook.cases import Case, find_case
 from casebook.cases.parameters import check_value, declared_parameters
 from casebook.emulator.starting import with_target
 from casebook.notebook import figures, launches
-from casebook.notebook.checks import Edge, Repeats, Ruling, Signature, failures_among, find_edge, is_wrong, rule_on
+from casebook.notebook.checks import (
+    Edge,
+    Measurements,
+    Repeats,
+    Ruling,
+    Signature,
+    failures_among,
+    find_edge,
+    is_wrong,
+    rule_on,
+)
+from casebook.notebook.context import RunContext
 from casebook.notebook.reproducer import make_reproducer
 from casebook.notebook.safeguards import NO_TIMING, doubt_about_fault, doubt_about_pass, doubt_about_work
 from casebook.runs import exhibits
 from casebook.runs.records import EMULATED, Evidence, Finding, StackFacts, Verdict, add_up
 from casebook.stack import Inspection, Outcome, Probe, Stack, inspect_stack
-from casebook.stack.relay import SHARED_PRELOAD, BorrowedLink
+from casebook.stack.relay import SHARED_PRELOAD, BorrowedLink, Ticket
 
 
 def open_case(name: str, parameters: Mapping[str, Any]) -> "Chapter":
     """Check the notebook's parameters (pass `globals()`), find its stack and show the answer box."""
-    context = json.loads(os.environ.get(exhibits.CONTEXT_VARIABLE, "{}"))
-    case = find_case(context.get("notebook") or (f"{name}.py" if Path(f"{name}.py").exists() else name))
+    context = RunContext.from_environment()
+    case = find_case(context.notebook if context else f"{name}.py" if Path(f"{name}.py").exists() else name)
     for parameter, default in declared_parameters(case).items():
         check_value(case, parameter, parameters.get(parameter, default), default)
-    python = context.get("python") or parameters.get("python") or None
-    found = Inspection(**context["stack"]) if context else inspect_stack(python, parameters.get("device", "auto"))
-    chapter = Chapter(case, python, found, parameters.get("timeout", 120), context.get("relay"))
+    python = (context and context.python) or parameters.get("python") or None
+    found = context.stack if context else inspect_stack(python, parameters.get("device", "auto"))
+    chapter = Chapter(case, python, found, parameters.get("timeout", 120), context.relay if context else None)
     answers = {"Symptom": case.symptom, "Affected": case.affected, "Fixed in": case.fixed_in}
     answers |= {"Workaround": case.workaround, "This run": chapter.facts.label}
     _show(exhibits.NotebookOnly(), "\n>\n".join(f"> **{label}.** {text}" for label, text in answers.items() if text))
@@ -39,9 +49,7 @@ def open_case(name: str, parameters: Mapping[str, Any]) -> "Chapter":
 
 
 class Chapter:
-    def __init__(
-        self, case: Case, python: str | None, found: Inspection, timeout: float, relay: list[str] | None
-    ) -> None:
+    def __init__(self, case: Case, python: str | None, found: Inspection, timeout: float, relay: Ticket | None) -> None:
         self.facts = StackFacts(**found.facts)
         self.device, self.gpus = found.devices[0], found.gpus
         self.emulated = self.facts.emulator is not None
@@ -141,7 +149,7 @@ class Chapter:
         ruling, outcomes = Ruling(verdict, reason), self._latest
         if self._own(evidence) == "emulated" and verdict in ("clean", "reproduced"):
             ruling = ruling.doubted(doubt_about_work(verdict == "clean", outcomes, control, self._case))
-        self._record(check, self._own(evidence), ruling, None, measurements, outcomes)
+        self._record(check, self._own(evidence) or evidence, ruling, None, measurements, outcomes)
 
     def say(self, text: str, *, evidence: Evidence | None = None) -> None:
         """Show a sentence that was computed, as one with a number in it must be."""
@@ -240,10 +248,10 @@ class Chapter:
     def _record(
         self,
         check: str,
-        evidence: Any,
+        evidence: Evidence,
         ruling: Ruling,
         blames_stack: bool | None,
-        measurements: dict[str, Any],
+        measurements: Measurements,
         outcomes: list[Outcome],
     ) -> None:
         if evidence in ("device", "emulated"):
@@ -288,11 +296,11 @@ def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:].rstrip(".") + "."
 
 
-def _evidence_of(values: Iterable[Any]) -> Any:
-    kinds = {value.evidence for value in values if isinstance(value, Outcome | Edge | Repeats)}
-    if len(kinds) > 1:
-        raise ValueError(f"This mixes {' and '.join(sorted(kinds))} evidence. Show each kind by itself.")
-    return kinds.pop() if kinds else None
+def _evidence_of(values: Iterable[Any]) -> Evidence | None:
+    found = {value.evidence for value in values if isinstance(value, Outcome | Edge | Repeats)}
+    if len(found) > 1:
+        raise ValueError(f"This mixes {' and '.join(sorted(found))} evidence. Show each kind by itself.")
+    return found.pop() if found else None
 
 
 def _cell(value: Any) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from casebook.runs.records import Boundary, Verdict
+from casebook.runs.records import Boundary, Evidence, Verdict
 from casebook.search import Rate, Search, machine_terms, search
 from casebook.stack import Outcome, Probe, Stack
 
 Signature = Callable[[Outcome], bool]
+Measurements = dict[str, Any]  # numbers that a finding keeps beside its verdict, by name
 
 
 def is_wrong(outcome: Outcome) -> bool:
@@ -24,7 +25,7 @@ class Ruling:
     verdict: Verdict
     reason: str
     boundary: Boundary | None = None
-    measurements: dict[str, Any] = field(default_factory=dict)
+    measurements: Measurements = field(default_factory=dict)
 
     def doubted(self, doubt: str) -> "Ruling":
         """Inconclusive, if there is a doubt."""
@@ -61,7 +62,7 @@ def rule_on(outcome: Outcome, signature: Signature) -> Ruling:
 @dataclass(frozen=True)
 class Edge:
     axis: str
-    evidence: str
+    evidence: Evidence
     search: Search
     outcomes: list[Outcome]
     signature: Signature
@@ -78,7 +79,7 @@ class Edge:
         found = self.search
         failures = failures_among(self.outcomes, self.signature)
         obstacle = next((outcome for outcome in self.outcomes if _fails(outcome, self.signature) is None), None)
-        measurements: dict[str, Any] = {"probes": len(self.outcomes)}
+        measurements: Measurements = {"probes": len(self.outcomes)}
         if found.other_edges:
             measurements["other_edges"] = found.other_edges
         if not failures:
@@ -88,21 +89,21 @@ class Edge:
                 return Ruling(ruling.verdict, where + ruling.reason, None, measurements)
             reason = f"right at all {len(found.trials)} values tried, up to {self._at(found.trials[-1].value)}"
             return Ruling("clean", reason, None, measurements)
-        sign = failures[-1].reason
+        symptom = failures[-1].reason
         if found.last_good is None and failures[-1].status == "crashed" and self.signature is is_wrong_or_crashed:
-            return Ruling("inconclusive", f"even {self._at(found.first_bad)} fails: {sign}", None, measurements)
+            return Ruling("inconclusive", f"even {self._at(found.first_bad)} fails: {symptom}", None, measurements)
         if found.rate and not found.exact:
             reason = f"it comes and goes, so no edge is exact. At {self._at(found.first_bad)}, {found.rate}"
             return Ruling("reproduced" if found.rate.failures else "inconclusive", reason, None, measurements)
         if not found.exact:
             # The fault stands if a fresh process showed it, though something else hid its edge.
             verdict: Verdict = "reproduced" if found.trials[-1].failed else "inconclusive"
-            reason = f"fails at {self._at(found.first_bad)} ({sign}), but the search was cut short"
+            reason = f"fails at {self._at(found.first_bad)} ({symptom}), but the search was cut short"
             return Ruling(verdict, f"{reason}: {obstacle.reason}" if obstacle else reason, None, measurements)
         terms = machine_terms(found.last_good) if isinstance(found.last_good, int) else []
         good = "" if found.last_good is None else f"right at {self._at(found.last_good)}"
         good += f" ({', '.join(terms)})" if terms else ""
-        reason = f"{good}{'; ' if good else ''}fails at {self._at(found.first_bad)}: {sign}"
+        reason = f"{good}{'; ' if good else ''}fails at {self._at(found.first_bad)}: {symptom}"
         reason += f". It comes and goes: {found.rate}" if found.rate else ""
         boundary = Boundary(axis=self.axis, last_good=found.last_good, first_bad=found.first_bad)
         return Ruling("reproduced", reason, boundary, measurements)
@@ -136,7 +137,7 @@ def find_edge(
 
 @dataclass(frozen=True)
 class Repeats:
-    evidence: str
+    evidence: Evidence
     outcomes: list[Outcome]
     signature: Signature
 

@@ -1,11 +1,12 @@
 """Figures that more than one chapter draws. None of them rests on colour alone."""
 
 import io
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from casebook.notebook.checks import Edge
@@ -29,9 +30,19 @@ def as_png(figure: Figure) -> bytes:
     return small.getvalue()
 
 
-def draw_diff(result: dict[str, Any]) -> Figure:
-    """The arrays "picture", "reference" and "difference" side by side. "extent" is the true width and height."""
-    picture, reference, difference = (np.asarray(result[key], float) for key in ("picture", "reference", "difference"))
+class DiffPictures(TypedDict):
+    """What `casebook.worker.oracle.diff_pictures` returns. The three arrays may be thumbnails."""
+
+    picture: ArrayLike
+    reference: ArrayLike
+    difference: ArrayLike
+    extent: NotRequired[list[int]]  # the true width and height
+    axes: NotRequired[list[str] | None]  # names for the columns and the rows
+
+
+def draw_diff(result: DiffPictures) -> Figure:
+    arrays = result["picture"], result["reference"], result["difference"]
+    picture, reference, difference = (np.asarray(array, float) for array in arrays)
     width, height = result.get("extent") or difference.shape[1::-1]
     is_photo = picture.ndim == 3
     tall = float(np.clip(0.85 + 2.2 * height / width, 1.6, 3.4)) if is_photo else 2.9

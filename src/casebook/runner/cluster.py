@@ -11,6 +11,7 @@ from typing import Any
 import submitit
 
 from casebook.cases import load_case
+from casebook.cases.parameters import Parameters
 from casebook.problems import CasebookError
 from casebook.runner.running import Plan, outline, run_stack
 from casebook.runner.stacks_file import NamedStack
@@ -97,7 +98,7 @@ def _problem(job: Any) -> str:
     return f"the job ended early; see {job.paths.stderr}"
 
 
-def _run_one(stack: NamedStack, notebook: Path, parameters: dict[str, Any], folder: Path) -> str:
+def _run_one(stack: NamedStack, notebook: Path, parameters: Parameters, folder: Path) -> str:
     """On the compute node, the only place where the stack can be described. Returns a problem, or nothing."""
     try:
         case = load_case(notebook)

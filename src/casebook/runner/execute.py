@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,11 +19,13 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from casebook.cases import Case
-from casebook.cases.parameters import declared_parameters, notebook_digest, read_notebook
+from casebook.cases.parameters import Parameters, declared_parameters, notebook_digest, read_notebook
+from casebook.notebook.context import RunContext
 from casebook.project import ROOT
-from casebook.runs.exhibits import CONTEXT_VARIABLE, METADATA_KEY
-from casebook.runs.records import CaseRecord, Finding, StackFacts
+from casebook.runs.exhibits import METADATA_KEY
+from casebook.runs.records import CaseRecord, Finding, NotebookJson, StackFacts
 from casebook.stack import Inspection
+from casebook.stack.relay import Ticket
 from casebook.worker.oracle import VERSION as ORACLE_VERSION
 from casebook.worker.privacy import scrub
 
@@ -47,36 +49,36 @@ _NOT_SCRUBBED = {
 @dataclass(frozen=True)
 class Job:
     case: Case
-    parameters: dict[str, Any]
+    parameters: Parameters
     python: str | None
     stack: Inspection
-    relay: list[str] | None = None
+    relay: Ticket | None = None
 
 
-def stored_parameters(case: Case, chosen: dict[str, Any]) -> dict[str, Any]:
+def stored_parameters(case: Case, chosen: Parameters) -> Parameters:
     """Defaults too, as they may change. The stack is recorded apart."""
     values = declared_parameters(case) | chosen
     return _anonymous({name: value for name, value in values.items() if name not in ("device", "python")})
 
 
-def _kernel_manager(context: dict[str, Any]) -> type[AsyncKernelManager]:
+def _kernel_manager(context: RunContext) -> type[AsyncKernelManager]:
     """Starts this Python, whatever other kernel the user has installed under the name python3."""
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
     spec = KernelSpec(
         argv=[*argv, "--HistoryManager.enabled=False"],
-        env={CONTEXT_VARIABLE: json.dumps(context).replace("$", r"\u0024")},  # Jupyter expands $NAME here
+        env=context.as_environment(),
         language="python",
         display_name="Python 3",
     )
     return type("OwnKernel", (AsyncKernelManager,), {"kernel_spec": spec})
 
 
-def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, dict[str, Any]]:
+def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, NotebookJson]:
     """The case's record, and its executed notebook."""
     notebook = read_notebook(job.case)
     digest = notebook_digest(notebook)
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    context = {"notebook": str(job.case.notebook), "python": job.python, "stack": asdict(job.stack), "relay": job.relay}
+    context = RunContext(str(job.case.notebook), job.python, job.stack, job.relay)
     started, error = time.perf_counter(), None
 
     def announce(cell: Any, **_: Any) -> None:
@@ -138,7 +140,7 @@ def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, d
     return record, result
 
 
-def _storable(notebook: dict[str, Any]) -> dict[str, Any]:
+def _storable(notebook: NotebookJson) -> NotebookJson:
     """The executed notebook without papermill's paths, and with nothing that names this machine."""
     cells = []
     for cell in notebook["cells"]:

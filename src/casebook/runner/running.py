@@ -7,12 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from casebook.cases import Case
-from casebook.cases.parameters import notebook_digest, read_notebook
+from casebook.cases.parameters import Parameters, notebook_digest, read_notebook
 from casebook.runner.execute import Job, execute, stored_parameters
 from casebook.runner.stacks_file import NamedStack
 from casebook.runs.records import CaseRecord, StackFacts
@@ -25,7 +24,7 @@ from casebook.terminal import progress
 @dataclass(frozen=True)
 class Plan:
     cases: list[Case]
-    parameters: dict[str, dict[str, Any]]  # by case
+    parameters: dict[str, Parameters]  # by case
     results: Path
     resume: bool = False
     named: bool = True  # whether the user chose these cases
@@ -135,4 +134,4 @@ def outline(record: CaseRecord) -> str:
     if record.error:
         return f"stopped after {record.seconds:.0f} s: {record.error}"
     counts = Counter(f"{finding.evidence} {finding.verdict}" for finding in record.findings)
-    return f"done in {record.seconds:.0f} s ({', '.join(f'{count} {kind}' for kind, count in counts.items())})"
+    return f"done in {record.seconds:.0f} s ({', '.join(f'{count} {label}' for label, count in counts.items())})"

@@ -7,8 +7,6 @@ from pydantic import BaseModel, Field, TypeAdapter
 from casebook.runs.records import Evidence, Finding
 
 METADATA_KEY = "casebook"
-# How `casebook run` hands over the stack. As a parameter it would be stored, and its command may name a host.
-CONTEXT_VARIABLE = "CASEBOOK_CONTEXT"
 
 
 class Sentence(BaseModel):

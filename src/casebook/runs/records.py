@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AwareDatetime, BaseModel, Field, JsonValue, model_serializer, model_validator
 
 from casebook.cases import NAME_PATTERN, Case
+from casebook.stack import Evidence
 from casebook.stack.activity import Activity
 from casebook.stack.link import LOST_LINK
 from casebook.worker.oracle import VERSION as ORACLE_VERSION
@@ -17,11 +18,11 @@ EMULATED = "AMD's kernels, emulated"
 # These parameters change how long a case waits, what it fetches and whether a check runs, not what a check asks.
 INCIDENTAL = {"timeout", "large_downloads", "allow_gpu_reset"}
 
-Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
 DECIDED = ("reproduced", "clean")
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Label = Annotated[str, Field(max_length=200)]
+NotebookJson = dict[str, Any]  # the file cases/CASE.ipynb, in nbformat's layout
 
 
 class Boundary(BaseModel):

@@ -33,7 +33,7 @@ def gpu_table() -> str:
         for products, status in ((target.supported, "supported"), (target.others, _status_of_others(target))):
             if products:
                 rows[target.integrated].append(f"| {', '.join(products)} | `{arch}` | {target.family} | {status} |")
-    sources = "\n".join(f"- [{source['title']}]({source['url']})" for source in table.sources)
+    sources = "\n".join(f"- [{source.title}]({source.url})" for source in table.sources)
     cards, integrated = "\n".join(rows[False]), "\n".join(rows[True])
     return f"""# Find your GPU's target
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+
+from nbformat import NotebookNode
 
 from casebook.cases import Case
 from casebook.cases.parameters import read_notebook
@@ -47,7 +48,7 @@ class Evidence:
     def __init__(self, cases: list[Case], runs: list[Run]) -> None:
         """`runs` come oldest first."""
         self.cases = {case.name: case for case in cases}
-        self.notebooks: dict[str, Any] = {case.name: read_notebook(case) for case in cases}
+        self.notebooks: dict[str, NotebookNode] = {case.name: read_notebook(case) for case in cases}
         self.stacks, self.results = gather(cases, runs)
 
     @cached_property

@@ -1,7 +1,24 @@
 """What the emulator did during a probe."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import NotRequired, Self, TypedDict
+
+
+class KernelReply(TypedDict):
+    name: str
+    grid: list[int]
+    block: list[int]
+    launches: int
+    id_reads: NotRequired[list[str]]
+
+
+class ActivityReply(TypedDict, total=False):
+    """An `Activity`, as it crosses the link."""
+
+    on_amd: dict[str, dict[str, int]]
+    on_cpu: dict[str, int]
+    kernels: list[KernelReply]
+    lacks: list[str]
 
 
 @dataclass(frozen=True)
@@ -23,7 +40,7 @@ class Activity:
     lacks: list[str] = field(default_factory=list)  # instructions, HIP calls and kinds of launch, by name
 
     @classmethod
-    def from_reply(cls, fields: dict[str, Any]) -> Self:
+    def from_reply(cls, fields: ActivityReply) -> Self:
         kernels = [
             Kernel(it["name"], tuple(it["grid"]), tuple(it["block"]), it["launches"], tuple(it.get("id_reads", ())))
             for it in fields.get("kernels", [])

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from casebook.problems import CasebookError
+from casebook.stack.messages import LinkOptions, Reply, Request
 from casebook.worker import bootstrap, wire
 
 # Long enough for a slow login or a framework's first import. A container's image must be pulled beforehand.
@@ -66,10 +67,10 @@ class Link:
         as_found: bool = False,
     ) -> None:
         self.python = sys.executable if python is None else python
-        self.options = {"preload": preload, "environment": environment, "fork": fork, "as_found": as_found}
+        self.options = LinkOptions(preload=preload, environment=environment, fork=fork, as_found=as_found)
         self._process: subprocess.Popen[bytes] | None = None
 
-    def request(self, message: dict[str, Any], on_report: Callable[[Any], None] | None = None) -> dict[str, Any]:
+    def request(self, message: Request, on_report: Callable[[Any], None] | None = None) -> Reply:
         try:
             if self._process is None:
                 self._start()
@@ -117,11 +118,11 @@ class Link:
         self._send(self.options)
         self._receive(START_SECONDS, "the stack's Python died importing its framework; run `casebook doctor`")
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, message: Request | LinkOptions) -> None:
         with contextlib.suppress(OSError):  # a closed link shows when its reply is read
             wire.send(self._stdin.fileno(), message)
 
-    def _receive(self, seconds: float, cause: str) -> dict[str, Any]:
+    def _receive(self, seconds: float, cause: str) -> Any:
         try:
             reply = self._replies.get(timeout=min(seconds, threading.TIMEOUT_MAX))
         except queue.Empty:

@@ -5,16 +5,17 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from casebook.problems import CasebookError
 from casebook.stack.activity import Activity
 from casebook.stack.link import LOST_LINK, Link, LinkError
+from casebook.stack.messages import Call, Reply, Request, Status
 from casebook.stack.probe_source import source_of
 from casebook.stack.relay import BorrowedLink
 from casebook.worker.describe import describe
 
-Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "unsupported", "lost"]
+Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Probe = Callable[..., Any]
 
 EMULATOR_PATIENCE = 10  # every time-out is this many times longer on an emulator
@@ -29,7 +30,7 @@ class Outcome:
     detail: str = ""
     stderr: str = ""
     seconds: float = 0.0
-    evidence: str = "device"
+    evidence: Evidence = "device"
     again: Callable[[], "Outcome"] | None = field(default=None, repr=False, compare=False)  # in a fresh process
     activity: Activity | None = None  # on the book's emulator only
 
@@ -70,14 +71,14 @@ class Stack:
         preload: tuple[str, ...] = ("torch",),
         environment: dict[str, str] | None = None,
         timeout: float = 120.0,
-        evidence: str = "device",
+        evidence: Evidence = "device",
         fork: bool = True,
         link: Link | BorrowedLink | None = None,
         on_outcome: Callable[[Outcome], None] = lambda _: None,
     ) -> None:
         self.device, self.timeout, self.evidence = device, timeout, evidence
         self._link = link or Link(python, list(preload), environment or {}, fork)
-        self._faults: list[dict[str, Any]] = []
+        self._faults: list[Call] = []
         self.patience = EMULATOR_PATIENCE if evidence == "emulated" else 1
         self._on_outcome = on_outcome
         self._withheld = ""
@@ -135,24 +136,39 @@ class Stack:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, function: Probe, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, function: Probe, arguments: dict[str, Any]) -> Call:
         plain = {name: value.value if isinstance(value, Outcome) else value for name, value in arguments.items()}
         return {"source": source_of(function), "name": function.__name__, "arguments": plain, "device": self.device}
 
-    def _request(self, probe: Probe, arguments: dict[str, Any], fresh: bool, timeout: float | None) -> dict[str, Any]:
+    def _request(self, probe: Probe, arguments: dict[str, Any], fresh: bool, timeout: float | None) -> Request:
         call = self._call(probe, arguments)
         seconds = (timeout or self.timeout) * self.patience
         return {"probe": call, "faults": self._faults, "fresh": fresh, "timeout": seconds}
 
 
-def _outcome_of(reply: dict[str, Any]) -> Outcome:
-    activity = Activity.from_reply(reply.pop("activity")) if "activity" in reply else None
-    return Outcome(**reply, activity=activity)
+def _outcome_of(reply: Reply) -> Outcome:
+    activity = Activity.from_reply(reply["activity"]) if "activity" in reply else None
+    return Outcome(reply["status"], reply.get("value"), reply["detail"], reply.get("stderr", ""), activity=activity)
+
+
+class StackDescription(TypedDict):
+    """What `describe` finds, not yet validated. A run stores it as `StackFacts`."""
+
+    vendor: Literal["amd", "nvidia", "cpu"]
+    device: str
+    arch: str | None
+    packages: dict[str, str]
+    python: str
+    system: str
+    rocm: NotRequired[str | None]
+    driver: NotRequired[str | None]
+    override: NotRequired[str | None]
+    emulator: NotRequired[Any]
 
 
 @dataclass(frozen=True)
 class Inspection:
-    facts: dict[str, Any]  # the fields of a run's "stack"
+    facts: StackDescription
     devices: list[str]  # "cpu", or each "cuda:N" that fits the facts
     gpus: int
 

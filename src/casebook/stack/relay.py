@@ -6,12 +6,20 @@ import threading
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from casebook.stack.link import Link, LinkError
+from casebook.stack.messages import Reply, Request
 from casebook.worker import wire
 
 SHARED_PRELOAD = ("torch",)
+
+
+class Ticket(NamedTuple):
+    """What a notebook needs to borrow the link."""
+
+    address: str
+    key: str
 
 
 class Relay:
@@ -25,8 +33,8 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     @property
-    def ticket(self) -> list[str]:
-        return [str(self._listener.address), self._key.hex()]
+    def ticket(self) -> Ticket:
+        return Ticket(str(self._listener.address), self._key.hex())
 
     def __enter__(self) -> Self:
         return self
@@ -60,10 +68,10 @@ class Relay:
 class BorrowedLink:
     """The notebook's side."""
 
-    def __init__(self, ticket: list[str]) -> None:
-        self._runner: Connection = Client(ticket[0], authkey=bytes.fromhex(ticket[1]))
+    def __init__(self, ticket: Ticket) -> None:
+        self._runner: Connection = Client(ticket.address, authkey=bytes.fromhex(ticket.key))
 
-    def request(self, message: dict[str, Any], on_report: Callable[[Any], None] | None = None) -> dict[str, Any]:
+    def request(self, message: Request, on_report: Callable[[Any], None] | None = None) -> Reply:
         self._runner.send_bytes(wire.dumps(message))
         while "report" in (reply := wire.loads(self._runner.recv_bytes())):
             if on_report:

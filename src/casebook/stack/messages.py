@@ -1,0 +1,41 @@
+"""What crosses the link to a stack. Its other end is casebook.worker.supervisor."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from casebook.stack.activity import ActivityReply
+
+Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "unsupported", "lost"]
+
+
+class LinkOptions(TypedDict):
+    """The first message."""
+
+    preload: list[str]
+    environment: dict[str, str]
+    fork: bool
+    as_found: bool
+
+
+class Call(TypedDict):
+    source: str
+    name: str  # of the function in that source
+    arguments: dict[str, Any]
+    device: str
+
+
+class Request(TypedDict):
+    probe: Call
+    faults: list[Call]  # planted at the start of the worker
+    fresh: bool
+    timeout: float
+    owner: NotRequired[str]  # a worker serves one owner only
+
+
+class Reply(TypedDict):
+    """The last answer to a request. Any number of `{"report": ...}` may come before it."""
+
+    status: Status
+    detail: str
+    value: NotRequired[Any]
+    stderr: NotRequired[str]
+    activity: NotRequired[ActivityReply]
