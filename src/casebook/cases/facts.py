@@ -1,27 +1,18 @@
 """The cases: each is a notebook `NAME.py`, with its facts in `NAME.toml` beside it."""
 
-import re
 import tomllib
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from casebook.cases.standing import Standing, assess
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
 from casebook.worker.text import decode_text
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
-
-Standing = Literal["affected", "fixed", "not affected", "untested"]
-
-
-@cache
-def _within(version: Version, versions: str) -> bool:
-    return version in SpecifierSet(versions)
 
 
 def _valid_range(text: str) -> str:
@@ -33,13 +24,6 @@ Link = Annotated[str, Field(pattern=r"^https://[^\s<>\"]+$")]
 VersionRange = Annotated[str, AfterValidator(_valid_range)]
 
 
-@cache
-def release_of(text: str | None) -> Version | None:
-    """The leading numbers of a version, which is all that nightlies and vendor builds have in common."""
-    numbers = re.match(r"\d{1,9}(\.\d{1,9})*", text or "")
-    return Version(numbers[0]) if numbers else None
-
-
 class _Facts(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
@@ -49,7 +33,7 @@ class Source(_Facts):
     url: Link
 
 
-class Report(_Facts):
+class UpstreamReport(_Facts):
     """What an upstream thread says of one stack. An empty field means that the thread does not say."""
 
     url: Link
@@ -59,8 +43,8 @@ class Report(_Facts):
     note: str = ""
 
 
-class Message(_Facts):
-    """An entry of the error index. It matches text with any of `strings` and all of `also`."""
+class KnownError(_Facts):
+    """An entry of the error index, shared or a case's own. It matches text with any of `strings` and all of `also`."""
 
     id: str = Field(pattern=NAME_PATTERN)
     strings: list[str] = Field(min_length=1)
@@ -69,6 +53,12 @@ class Message(_Facts):
     fix: str
     source: Link
     harmless: bool = False
+    topic: str = "Faults with a chapter"
+    more: list[Link] = []  # further sources
+    explained_by: list[str] = []  # it stays silent when one of these entries matches too
+    # The index fills these in, so a file may not.
+    cases: list[str] = Field(default=[], max_length=0, exclude=True)
+    refines: list[str] = Field(default=[], max_length=0, exclude=True)  # the shared entries of the case that owns it
 
 
 class Scope(_Facts):
@@ -79,10 +69,6 @@ class Scope(_Facts):
     fixed_rocm: str | None = None
     packages: dict[str, VersionRange] = {}  # for a fault that lives in a framework's build
 
-    def has_release(self, release: Version) -> bool:
-        ranges = [self.rocm] if isinstance(self.rocm, str) else self.rocm or []
-        return any(_within(release, versions) for versions in ranges)
-
 
 class EmulatorNeeds(_Facts):
     """Declared by a case that the emulator can run."""
@@ -90,7 +76,7 @@ class EmulatorNeeds(_Facts):
     libraries: list[Literal["hipblaslt", "rocblas", "miopen", "rocsolver"]] = Field(min_length=1)
 
 
-class Sign(_Facts):
+class HuntSignature(_Facts):
     """How `casebook hunt` knows this fault."""
 
     operators: list[str] = []
@@ -120,31 +106,17 @@ class Case(_Facts):
     silent: bool = False  # it gives wrong results and prints nothing
     beyond_emulators: str = ""  # why a pass on an emulator proves nothing, as with a race, a hang or a slowdown
     scope: Scope = Scope()
-    hunt: Sign = Sign()
+    hunt: HuntSignature = HuntSignature()
     emulator: EmulatorNeeds | None = None
-    reports: list[Report] = []
+    reports: list[UpstreamReport] = []
     sources: list[Source] = []
     message_ids: list[str] = []  # entries of the shared error index that lead here
-    messages: list[Message] = []  # entries that this case adds to it
+    messages: list[KnownError] = []  # entries that this case adds to it
     parameters: dict[str, Limits] = {}
 
     def standing(self, arch: str | None, rocm: str | None, packages: dict[str, str] | None = None) -> Standing:
-        """What upstream's reports mean for a stack. Whatever they do not cover is "untested"."""
-        arch = (arch or "").split(":")[0]
-        release = release_of(rocm)
-        if self.kind != "fault":
-            return "not affected"
-        if release and (fixed := release_of(self.scope.fixed_rocm)) and release >= fixed:
-            return "fixed"
-        if self.scope.archs and arch not in self.scope.archs:
-            cleared = any(report.arch == arch and report.verdict == "clean" for report in self.reports)
-            return "not affected" if arch and cleared else "untested"
-        for name, versions in self.scope.packages.items():
-            if (version := release_of((packages or {}).get(name))) and _within(version, versions):
-                return "affected"
-        if release and self.scope.has_release(release):
-            return "affected"
-        return "untested"
+        """From the scope and upstream's reports. `assess` also takes runs, and says what its answer rests on."""
+        return assess(self, arch, rocm, packages).standing
 
 
 def load_case(notebook: Path) -> Case:

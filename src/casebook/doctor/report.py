@@ -3,17 +3,20 @@
 import shutil
 import textwrap
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
-from casebook.cases import Case, release_of
-from casebook.cases.known_errors import Entry
+from casebook.cases import Case, KnownError, release_of
+from casebook.cases.standing import Basis, Standing, assess
 from casebook.doctor.facts import Facts, Gpu
+from casebook.runs.known_stacks import read_observations
 from casebook.terminal import plain
+from casebook.worker.machine import rocm_in_use
 
 
 @dataclass(frozen=True)
-class Remark:
-    """A problem or a note."""
+class Diagnosis:
+    """One thing that the doctor found, with its fix: a problem, or a note."""
 
     id: str
     summary: str
@@ -23,34 +26,53 @@ class Remark:
     message: str | None = None  # the string of the error index that was found
 
     @classmethod
-    def of(cls, entry: Entry, message: str | None = None, summary: str = "", fix: str = "") -> "Remark":
+    def from_error(cls, entry: KnownError, message: str | None = None, summary: str = "", fix: str = "") -> "Diagnosis":
         case = entry.cases[0] if entry.cases else None
         return cls(entry.id, summary or entry.meaning, fix or entry.fix, entry.source, case, message)
 
 
+@dataclass(frozen=True)
+class RelevantCase:
+    case: str
+    title: str
+    standing: Standing
+    basis: Basis
+
+    @property
+    def why(self) -> str:
+        if self.standing == "untested":
+            return "known on this GPU, with other versions" + "; right on the emulator" * (self.basis == "emulated")
+        return {
+            "measured": "reproduced in a run on a stack like this",
+            "emulated": "reproduced on AMD's kernels, emulated; no card has run these versions",
+        }.get(self.basis, "reported on a stack like this")
+
+
 @dataclass
-class Report:
+class DoctorReport:
     facts: Facts
-    problems: list[Remark] = field(default_factory=list)
-    notes: list[Remark] = field(default_factory=list)
+    problems: list[Diagnosis] = field(default_factory=list)
+    notes: list[Diagnosis] = field(default_factory=list)
     checks: dict[str, str] = field(default_factory=dict)  # what else was looked at, and what was seen
-    cases: list[dict[str, str]] = field(default_factory=list)
+    cases: list[RelevantCase] = field(default_factory=list)
     understood: bool = True
 
-    def add_problem(self, problem: Remark) -> None:
+    def add_problem(self, problem: Diagnosis) -> None:
         if all(known.id != problem.id for known in self.problems):
             self.problems.append(problem)
 
-    def add_cases(self, cases: list[Case]) -> None:
-        """Those that upstream ties to this stack, or to its GPU on another release."""
+    def add_cases(self, cases: list[Case], results: list[Path] | None = None) -> None:
+        """Those that are tied to this stack, or to its GPU with other versions. `results` are folders of runs."""
         facts = self.facts
-        archs = [gpu.target for gpu in facts.gpus or [Gpu()]]
+        targets = [gpu.target or "" for gpu in facts.gpus or [Gpu()]]
+        from_runs = read_observations(cases, set(filter(None, targets)), results)
+        rocm = rocm_in_use(facts.packages, None, facts.rocm)  # a wheel names its nightly, and reports do too
         for case in cases:
-            standings = {arch: case.standing(arch, facts.rocm, facts.packages) for arch in archs}
-            if "affected" in standings.values():
-                self.cases.append({"case": case.name, "title": case.title, "standing": "affected"})
-            elif any(arch in case.scope.archs and standing == "untested" for arch, standing in standings.items()):
-                self.cases.append({"case": case.name, "title": case.title, "standing": "untested"})
+            found = [assess(case, arch, rocm, facts.packages, from_runs.get((case.name, arch), [])) for arch in targets]
+            affected = [answer for answer in found if answer.standing == "affected"]
+            untested = [answer for answer in found if answer.standing == "untested" and answer.seen_on_target]
+            if answer := next(iter(affected + untested), None):
+                self.cases.append(RelevantCase(case.name, case.title, answer.standing, answer.basis))
 
     def as_json(self) -> dict[str, Any]:
         release = release_of(self.facts.rocm)
@@ -61,7 +83,7 @@ class Report:
             "packages": self.facts.packages,
             "problems": [asdict(problem) for problem in self.problems],
             "notes": [asdict(note) for note in self.notes],
-            "cases": self.cases,
+            "cases": [asdict(case) for case in self.cases],
             "checks": self.checks,
         }
 
@@ -75,16 +97,18 @@ class Report:
         blocks += ["No known problem was found."] * (self.understood and not self.problems)
         blocks += [_paragraph("Note", note) for note in self.notes]
         if self.cases:
-            why = {"affected": "reported on a stack like this", "untested": "reported on this GPU, with other versions"}
-            lines = [f"  {case['case']}: {case['title']} ({why[case['standing']]})" for case in self.cases]
+            lines = [f"  {case.case}: {case.title} ({case.why})" for case in self.cases]
             blocks.append("\n".join(["Cases that touch this stack; `casebook run CASE` tests one:", *lines]))
         return plain("\n\n".join(filter(None, blocks)))
 
 
-def _paragraph(label: str, remark: Remark) -> str:
+Remark, Report = Diagnosis, DoctorReport  # their names in release 0.1
+
+
+def _paragraph(label: str, diagnosis: Diagnosis) -> str:
     width = min(max(shutil.get_terminal_size((100, 0)).columns, 40), 100)
-    lines = [f"{label} [{remark.id}]" + (f": {remark.message}" if remark.message else "")]
-    fields = {"": remark.summary, "Fix: ": remark.fix, "Case: ": remark.case, "Source: ": remark.source}
+    lines = [f"{label} [{diagnosis.id}]" + (f": {diagnosis.message}" if diagnosis.message else "")]
+    fields = {"": diagnosis.summary, "Fix: ": diagnosis.fix, "Case: ": diagnosis.case, "Source: ": diagnosis.source}
     for name, text in fields.items():
         if text:
             # A command stays on one line, so that it can be copied.
