@@ -91,10 +91,11 @@ def healthy(options, pool):
         return hunt(options, "train.py", model, *flags)
 
     groups = [PRECISIONS[:3], PRECISIONS[3:]]
-    results = list(pool.map(one, [(model, group) for model in MODELS for group in groups]))
+    hunts = {name: [pool.submit(one, (model, group)) for group in groups] for model, name in MODELS.items()}
+    hunts["LSTM and GRU"] = [pool.submit(hunt, options, "recurrent.py")]
     rows = []
-    for index, name in enumerate(MODELS.values()):
-        own = results[index * len(groups) :][: len(groups)]
+    for name, futures in hunts.items():
+        own = [future.result() for future in futures]
         alarms = [fault["op"] for found in own for fault in found["faults"]] + [
             f["problem"] for f in own if f["problem"]
         ]

@@ -1,6 +1,6 @@
 """An unofficial, executable book of ROCm machine-learning faults.
 
-The public API is the names below, `casebook.figures`, `casebook.worker.oracle` and `casebook.worker.plant`.
+The public API is the names below, `casebook.figures`, and `oracle`, `operators` and `plant` in `casebook.worker`.
 """
 
 import importlib

@@ -1,10 +1,12 @@
 """Planted and real faults, from the script to what is handed over."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,8 @@ def test_a_backward_fault_becomes_a_reproducer_a_report_and_a_chapter(hunt, faul
 
     script = (tmp_path / fault["reproducer"]).read_text()
     assert len(script.splitlines()) <= 40 and "casebook" not in script
+    chapter = (tmp_path / fault["notebook"]).read_text()
+    assert set(re.findall(r"(?:from|import) (casebook\S*)", chapter)) == {"casebook", "casebook.worker.operators"}
     assert script in (tmp_path / fault["report"]).read_text()
     assert [reproducer_status(fault, stack, tmp_path) for stack in (python, sys.executable)] == [1, 0]
 
@@ -183,3 +187,31 @@ def test_a_narrow_accumulator_is_lost_precision(hunt, faulty):
     python = faulty("sum", "out.copy_(sum(args[0].half().unbind(0)))")
     [fault] = hunt(script, python=python).found["faults"]
     assert fault["kind"] == "lost precision" and fault["proven"] and not edges(fault)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "operator", "damage", "edge"),
+    [
+        ("bfloat16", "addmm", "out[100:] *= 1.05", [("rows", 100, 101)]),
+        ("float16", "mm", "out *= 1.01", []),
+    ],
+    ids=["5% forward", "1% backward"],
+)
+def test_a_small_error_in_a_narrow_product_is_proven(hunt, faulty, tmp_path, dtype, operator, damage, edge):
+    script = f"""
+        import torch
+        layer = torch.nn.Linear(256, 256, dtype=torch.{dtype})
+        layer(torch.randn(256, 256, dtype=torch.{dtype})).float().square().sum().backward()
+    """
+    [fault] = hunt(script, python=faulty(operator, damage)).found["faults"]
+    assert (fault["op"], edges(fault), fault["proven"]) == (f"aten.{operator}.default", edge, True)
+    assert reproducer_status(fault, sys.executable, tmp_path) == 0
+
+
+def test_a_function_that_the_script_itself_replaces_is_judged_whole(hunt):
+    wrapper, script = textwrap.dedent(WRAPPER), textwrap.dedent(LINEAR)
+    done = hunt(wrapper + script)
+    [fault] = done.found["faults"]
+    assert (done.returncode, fault["op"], fault["reproducer"]) == (1, "torch.nn.functional.linear", None)
+    assert "put its own function" in fault["remarks"][0]
+    assert hunt(wrapper.replace("= 0", "+= 0") + script).returncode == 0

@@ -4,10 +4,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from casebook.worker.hunt import judging  # noqa: E402
+from casebook.worker import wire  # noqa: E402
+from casebook.worker.hunt import comparing, judging, pieces, referee  # noqa: E402
 from casebook.worker.hunt.call import Call, Uncheckable  # noqa: E402
+from casebook.worker.hunt.messages import FAULTS  # noqa: E402
 from casebook.worker.hunt.recipe import current_settings, describe  # noqa: E402
 from casebook.worker.hunt.replay import replay  # noqa: E402
+from casebook.worker.oracle import UNWRITTEN, judge_product  # noqa: E402
 
 aten = torch.ops.aten
 
@@ -63,7 +66,7 @@ def run(name, args):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", calls(torch.float32))
 def test_a_right_call_passes_and_one_wrong_value_does_not(monkeypatch, name, dtype, piece):
-    monkeypatch.setitem(judging._PIECE, "cpu", piece)
+    monkeypatch.setitem(pieces.PIECE_ELEMENTS, "cpu", piece)
     call, outputs = run(name, calls(dtype)[name])
     # The CPU sums this one's weight gradients in the narrow type.
     drifts = "layer_norm" in name and dtype != torch.float32
@@ -72,9 +75,7 @@ def test_a_right_call_passes_and_one_wrong_value_does_not(monkeypatch, name, dty
         spoilt = output.clone()
         spoilt[(-1,) * output.dim()] += 3 * output.abs().max()
         verdict = judging.judge(call, {**outputs, key: spoilt}, pictures=True)
-        assert (
-            verdict["kind"] in judging.FAULTS and verdict["output"] == key and max(map(max, verdict["difference"])) > 0
-        )
+        assert verdict["kind"] in FAULTS and verdict["output"] == key and max(map(max, verdict["difference"])) > 0
 
 
 @pytest.mark.parametrize("name", calls(torch.float32))
@@ -99,8 +100,8 @@ def test_a_gpus_recurrent_layer_is_judged_on_the_cpu(monkeypatch, layer, mode):
     output = network(steps)[0].detach()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr("casebook.worker.hunt.allowance._factor_rounding", lambda *_: 0.0)
-    monkeypatch.setattr(judging, "_SMALL", 0)
-    monkeypatch.delattr(judging._Comparison, "on_device")
+    monkeypatch.setattr(judging, "_MOST_FOR_THE_CPU", 0)
+    monkeypatch.delattr(judging, "_grade_on_gpu")
     assert judging.judge(call, {"result[0]": output})["kind"] == "right"
     assert judging.judge(call, {"result[0]": output.flip(1)})["kind"] == "wrong result"
 
@@ -121,7 +122,7 @@ def test_terms_that_cancel_get_room_and_a_one_percent_error_does_not():
     values = torch.randn(4096, 8) * 1000
     assert judging.judge(*run("sum.dim_IntList", [values - values.mean(0), [0]]))["kind"] == "right"
     call, outputs = run("mm.default", [torch.randn(8, 4096), torch.randn(4096, 8)])
-    assert judging.judge(call, {"result": outputs["result"] * 1.01})["kind"] in judging.FAULTS
+    assert judging.judge(call, {"result": outputs["result"] * 1.01})["kind"] in FAULTS
 
 
 def test_nan_is_right_only_where_the_inputs_call_for_it():
@@ -152,3 +153,110 @@ def test_a_call_on_unsigned_integers_can_be_written_again(dtype, low, high):
     recipe = describe(Call("aten.eq.Tensor", [numbers, numbers], {}), current_settings())
     assert recipe["arguments"][0]["tensor"]["values"] == {"low": low, "high": high, "common": high}
     assert replay(recipe, {})["kind"] == "right"
+
+
+def products(dtype):
+    """Each sums 256 terms."""
+    torch.manual_seed(0)
+
+    def r(*shape):
+        return torch.randn(shape).to(dtype)
+
+    return {
+        "mm.default": [r(32, 256), r(256, 32)],
+        "addmm.default": [r(32), r(32, 256), r(32, 256).T],
+        "bmm.default": [r(4, 16, 256), r(4, 256, 16)],
+        "baddbmm.default": [r(16, 16), r(4, 16, 256), r(4, 256, 16)],
+        "mv.default": [r(512, 256), r(256)],
+        "linear.default": [r(2, 16, 256), r(32, 256), r(32)],
+    }
+
+
+@pytest.mark.parametrize("piece", [2**20, 2000], ids=["whole", "in pieces"])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.05), (torch.float16, 0.01)], ids=str)
+@pytest.mark.parametrize("name", products(torch.float32))
+def test_a_small_error_in_a_narrow_product_is_a_fault(monkeypatch, name, dtype, error, sign, piece):
+    monkeypatch.setitem(pieces.PIECE_ELEMENTS, "cpu", piece)
+    call, outputs = run(name, products(dtype)[name])
+    assert judging.judge(call, outputs)["kind"] == "right"
+    assert judging.judge(call, {"result": outputs["result"] * (1 + sign * error)})["kind"] in FAULTS
+
+
+@pytest.mark.parametrize("name", ["convolution.default", "gelu.default"])
+def test_a_tenth_too_much_in_bfloat16_is_noticed_in_other_operators(name):
+    arguments = calls(torch.bfloat16)["convolution.default"]
+    call, outputs = run(name, arguments if "conv" in name else arguments[:1])
+    assert judging.judge(call, outputs)["kind"] == "right"
+    assert judging.judge(call, {"result": outputs["result"] * 1.1})["kind"] != "right"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("length", "part"), [(256, 64), (4096, 512)])
+def test_a_product_that_is_summed_from_rounded_parts_is_right(dtype, length, part):
+    torch.manual_seed(0)
+    a, b = torch.randn(128, length).to(dtype), torch.randn(length, 128).to(dtype)
+    output = sum(left @ right for left, right in zip(a.split(part, 1), b.split(part), strict=True))
+    assert judging.judge(Call("aten.mm.default", [a, b], {}), {"result": output})["kind"] == "right"
+
+
+def test_a_product_that_is_rounded_before_its_bias_cancels_it_is_right():
+    torch.manual_seed(0)
+    a, b = (torch.rand(16, 16) + 9).bfloat16(), (torch.rand(16, 16) + 9).bfloat16()
+    bias = -(a @ b)[0]
+    assert judging.judge(Call("aten.addmm.default", [bias, a, b], {}), {"result": a @ b + bias})["kind"] == "right"
+
+
+def test_a_hunt_and_a_chapter_grade_a_product_alike():
+    call, outputs = run("mm.default", products(torch.bfloat16)["mm.default"])
+    output = outputs["result"] * 1.1
+    in_a_chapter = judge_product(output, *call.arguments.values())["worst_ratio"]
+    assert judging.judge(call, {"result": output})["worst_ratio"] == pytest.approx(in_a_chapter, rel=1e-3)
+
+
+def test_unwritten_values_are_named_and_are_never_lost_precision():
+    call, outputs = run("exp.default", [torch.ones(5, 2)])
+    outputs["result"][3:] = UNWRITTEN
+    verdict = judging.judge(call, outputs)
+    assert verdict["kind"] == "wrong result" and "4 of them unwritten, in result[3:5, :]" in verdict["summary"]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("mm.default", "result"),
+        ("linalg_vector_norm.default", "result"),
+        ("convolution_backward.default", "result[1]"),
+        ("native_layer_norm_backward.default", "result[2]"),
+    ],
+)
+def test_a_gpu_that_is_wrong_in_float64_too_is_caught_by_the_cpu(monkeypatch, name, key):
+    gpu, honest = torch.device("cpu", 1), comparing.Comparison._reference  # told from the CPU by its index
+
+    def doubled_on_the_gpu(self, piece, **options):
+        copies, expected = honest(self, piece, **options)
+        return copies, {**expected, key: expected[key] * (2 if self._device == gpu else 1)}
+
+    monkeypatch.setattr(comparing.Comparison, "_reference", doubled_on_the_gpu)
+    monkeypatch.setattr(judging, "_gpu_for_reference", lambda *_: gpu)
+    monkeypatch.setattr(judging, "_MOST_FOR_THE_CPU", 0)
+    call, outputs = run(name, calls(torch.float32)[name])
+    assert judging.judge(call, outputs)["kind"] == "right"
+    verdict = judging.judge(call, {**outputs, key: 2 * outputs[key]})
+    assert verdict["kind"] in FAULTS and verdict["output"] == key
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(24).reshape(4, 6).bfloat16()[1:, 1::2].T,
+        torch.tensor([1 + 2j]).conj().expand(3, 1),
+        torch.tensor(True),
+        torch.empty(0, 3),
+    ],
+    ids=["strided", "conjugate", "scalar", "empty"],
+)
+def test_a_call_reaches_the_second_python_as_plain_data(tensor):
+    others = {"dtype": torch.half, "device": torch.device("cpu"), "format": torch.channels_last, "alpha": 2j}
+    [arrived], rest = referee._unpack(wire.loads(wire.dumps(referee._pack([[tensor], others]))))
+    assert rest == others and arrived.dtype == tensor.dtype and torch.equal(arrived, tensor)

@@ -120,3 +120,13 @@ def test_the_stored_document_names_no_folder_of_the_users(hunt, faulty, tmp_path
     done = hunt("import torch\ntorch.randn(9, 2).exp()", *options, python=faulty("exp", "out[5:] = 0"))
     stored = (tmp_path / "found/hunt.json").read_text()
     assert str(tmp_path) in done.stdout and str(tmp_path) not in stored and json.loads(stored)["faults"]
+
+
+def test_a_method_that_the_script_replaces_is_listed_as_unchecked(hunt):
+    source = """
+        import pickle, torch
+        torch.Tensor.softmax = lambda self, dim: self.exp()
+        pickle.loads(pickle.dumps(torch)).ones(3).softmax(0)
+    """
+    done = hunt(source)
+    assert (done.returncode, [row["op"] for row in done.found["unchecked"]]) == (0, ["torch.Tensor.softmax"])

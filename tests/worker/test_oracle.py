@@ -89,3 +89,83 @@ def test_a_thumbnail_keeps_one_bad_pixel():
     small = thumbnail(image, keep_peaks=True)
     assert max(small.shape) <= 480
     assert small[-1, -1] == small.sum() == 1
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("kept", [0, 1, 9])
+def test_an_output_that_is_cut_short_is_missing(convert, kept):
+    reference = np.ones((10, 4))
+    verdict = judge(convert(reference[:kept]), reference, 0.1)
+    assert (verdict["ok"], verdict["missing"], verdict["first_wrong_row"]) == (False, 4 * (10 - kept), kept)
+    assert verdict.keys() == judge(convert(reference), reference, 0.1).keys()
+
+
+def test_stated_rows_hold_whatever_the_length_of_the_reference():
+    block = torch.randn(7, 4)
+    output = block.repeat(5, 1)
+    assert judge(output, block, 0.0, rows=35)["ok"] and judge(output[:3], block, 0.0, rows=3)["ok"]
+    assert judge(output[:28], block, 0.0, rows=35)["missing"] == 28
+    assert not judge(output, block, 0.0, rows=28)["ok"]
+
+
+@pytest.mark.parametrize(
+    ("output", "reference", "fits"),
+    [
+        ((6, 4), (4,), True),
+        ((6, 4), (24,), True),
+        ((6, 1), (6,), True),
+        ((6,), (6, 1), True),
+        ((6,), (), True),
+        ((), (), True),
+        ((5, 3, 3), (3, 3), True),
+        ((6, 4), (2, 3, 4), True),
+        ((6, 2), (6, 4), False),
+        ((6, 4), (6, 2), False),
+        ((6, 4), (4, 6), False),
+        ((6, 2), (4,), False),
+        ((5,), (6,), False),
+        ((6,), (6, 2), False),
+    ],
+)
+def test_which_shapes_of_reference_fit_an_output(output, reference, fits):
+    assert judge(torch.ones(output), torch.ones(reference), 0.0)["ok"] == fits
+
+
+def test_a_product_of_another_shape_is_refused():
+    a, b = torch.randn(9, 5), torch.randn(5, 4)
+    assert [judge_product(output, a, b)["missing"] for output in (a @ b, (a @ b)[:8], (a @ b)[:, :2])] == [0, 4, 18]
+
+
+def test_a_repeating_block_may_be_longer_than_the_product():
+    block, b = torch.randn(509, 5), torch.randn(5, 4)
+    output = block[:3] @ b
+    assert judge(output, *oracle.product_reference(block, b, None, output))["ok"]
+    assert judge(output, *oracle.product_reference(block, b, None, output), rows=4)["missing"] == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "error"),
+    [(torch.bfloat16, 256, 0.05), (torch.float16, 256, 0.01), (torch.float32, 256, 1e-4), (torch.float32, 2**18, 5e-3)],
+)
+def test_the_smallest_errors_that_must_be_seen(dtype, k, error):
+    a, b = torch.randn(16, k).to(dtype), torch.randn(k, 16).to(dtype)
+    assert judge_product(a @ b, a, b)["ok"] and not judge_product(a @ b * (1 + error), a, b)["ok"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_long_sum_whose_parts_are_rounded_is_right(dtype):
+    a, b = torch.randn(64, 4096).to(dtype), torch.randn(4096, 64).to(dtype)
+    assert judge_product(sum(left @ right for left, right in zip(a.split(512, 1), b.split(512), strict=True)), a, b)[
+        "ok"
+    ]
+
+
+@pytest.mark.parametrize("make", [torch.randn, torch.rand, torch.ones])
+def test_a_sum_that_is_taken_term_by_term_is_right(make):
+    a, b = make(4, 8192) * 0.1, make(8192, 4)
+    terms = (a[:, :, None] * b).numpy()
+    assert judge_product(np.cumsum(terms, 1, np.float32)[:, -1], a.numpy(), b.numpy())["ok"]
+
+
+def test_the_imaginary_part_counts():
+    assert [judge(torch.tensor([1 + part]), torch.tensor([1 + 1j]), 0.1)["ok"] for part in (1j, 2j)] == [True, False]

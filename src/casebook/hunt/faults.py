@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from casebook.search import Rate, machine_terms
+from casebook.worker.hunt.messages import Place, Recipe, TensorSpec, Variation, Verdict
 from casebook.worker.hunt.source import specs_of
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
-Kind = Literal["wrong result", "lost precision", "crash", "error"]
+FaultKind = Literal["wrong result", "lost precision", "crash", "error"]
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,28 @@ class Experiment:
 
     change: str
     result: Literal["right", "fails", "cannot run"]
-    variation: dict[str, Any]
+    variation: Variation
     advice: str = ""  # what a user would do, if it is right
+
+
+@dataclass(frozen=True)
+class KnownCase:
+    name: str
+    title: str
+    workaround: str
+    caveat: str
 
 
 @dataclass
 class Fault:
     name: str
-    kind: Kind
+    kind: FaultKind
     summary: str
-    place: dict[str, Any]  # "line" and "forward": each None, or a location and its code
-    recipe: dict[str, Any] | None = None
+    place: Place
+    recipe: Recipe | None = None
     values: str = "random"  # what shows it: "random", "constant" or "saved"
     saved: str | None = None  # the script's tensors, on the stack's machine
+    replaced_by_script: bool = False  # the call is of a function that the script put in the place of torch's
     said: str = ""  # an error's full text, or what a dying process printed
 
     replayed: bool | None = None  # whether it fails alone; None if that was not tried
@@ -56,19 +66,19 @@ class Fault:
     rate: Rate | None = None  # where the same inputs fail only now and then
     tries: int = 1
     sizes: dict[str, int] = field(default_factory=dict)  # the smallest that still fail
-    verdict: dict[str, Any] = field(default_factory=dict)  # at those sizes, or else on the script's own call
+    verdict: Verdict = field(default_factory=lambda: Verdict())  # at those sizes, or else on the script's own call
     edges: list[AxisEdge] = field(default_factory=list)
     experiments: list[Experiment] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
     files: dict[str, str] = field(default_factory=dict)  # "reproducer", "report", "notebook" and "tensors"
     proof: str = ""  # what the reproducer printed as it failed; empty if it did not fail
-    known_case: dict[str, str] | None = None
+    known_case: KnownCase | None = None
     libraries: list[str] = field(default_factory=list)  # those that the book's emulator gave it to
     doubt: str = ""  # why it does not count, on an emulator
 
     @property
-    def has_value(self) -> bool:
+    def returns(self) -> bool:
         """Whether the call returns, so that there is something to compare."""
         return self.kind in ("wrong result", "lost precision")
 
@@ -97,18 +107,18 @@ def spell_sizes(sizes: dict[str, int]) -> str:
     return ", ".join(f"{axis} = {size:,}" for axis, size in sizes.items())
 
 
-def place_in_output(fault: Fault, axis: str) -> int:
+def dim_in_output(fault: Fault, axis: str) -> int:
     """Where an axis that the work can be cut along lies in the wrong output. Negative if it is summed away."""
     assert fault.recipe
     places, index = fault.recipe["cuts"][axis], fault.verdict.get("output", "").rstrip("]").partition("[")[2]
     return int(places[min(int(index or 0), len(places) - 1)])
 
 
-def tensor_specs(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+def tensor_specs(recipe: Recipe) -> list[TensorSpec]:
     return [spec for entry in recipe["arguments"] for spec in specs_of(entry) if spec]
 
 
-def largest_tensor(recipe: dict[str, Any], sizes: dict[str, int]) -> int:
+def largest_tensor(recipe: Recipe, sizes: dict[str, int]) -> int:
     """Roughly, in elements. A product's result may be larger than any of its inputs."""
     shapes = [spec["dims"] for spec in tensor_specs(recipe)]
     shapes.append([axis for axis, places in recipe["cuts"].items() if places[0] >= 0])

@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -11,6 +10,7 @@ from casebook.hunt.faults import FLOATS, Fault, spell_sizes
 from casebook.hunt.reproducing import Reproducer
 from casebook.hunt.watching import DEVICE_WORDS
 from casebook.runs.records import StackFacts
+from casebook.worker.hunt.messages import Recipe, Variation
 from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.privacy import scrub
 
@@ -38,7 +38,13 @@ def hand_over(fault: Fault, reproducer: Reproducer, tensors: bytes | None, stack
         "toml": lambda value: json.dumps(value, ensure_ascii=False),
         "repr": repr,
     }
-    context = {"fault": fault, "recipe": recipe, "stack": stack, "reproducer": reproducer, "name": folder.name}
+    context: dict[str, object] = {
+        "fault": fault,
+        "recipe": recipe,
+        "stack": stack,
+        "reproducer": reproducer,
+        "name": folder.name,
+    }
     context |= {"tensors_file": f"{folder.name}.pt" if tensors else None, **_chapter_parts(fault, recipe)}
 
     def render(template: str) -> bytes:
@@ -57,7 +63,7 @@ def hand_over(fault: Fault, reproducer: Reproducer, tensors: bytes | None, stack
         fault.files[role] = str(folder / name)
 
 
-def _chapter_parts(fault: Fault, recipe: dict[str, Any]) -> dict[str, Any]:
+def _chapter_parts(fault: Fault, recipe: Recipe) -> dict[str, object]:
     edge = fault.main_edge
     # The picture needs room on both sides of the edge, and the edge holds only for the sizes it was found at.
     sizes = {**fault.sizes} if fault.values == "saved" else {**recipe["sizes"]}
@@ -80,10 +86,11 @@ def _chapter_parts(fault: Fault, recipe: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_arguments(variation: dict[str, Any]) -> dict[str, Any]:
+def _as_arguments(variation: Variation) -> dict[str, int | str]:
     """A variation as arguments of the chapter's probe, which has none for another device."""
-    arguments = {
-        **variation.get("sizes", {}),
-        **{key: variation[key] for key in ("dtype", "layout") if key in variation},
+    words = {
+        "dtype": variation.get("dtype"),
+        "layout": variation.get("layout"),
+        "setting": "; ".join(variation.get("settings", [])),
     }
-    return arguments | ({"setting": variation["settings"][0]} if "settings" in variation else {})
+    return {**variation.get("sizes", {}), **{name: word for name, word in words.items() if word}}

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import TextIO
 
 from casebook.cases import Case, all_cases
+from casebook.hunt.experiments import run_experiments
 from casebook.hunt.faults import Fault
 from casebook.hunt.handover import case_name, hand_over
 from casebook.hunt.known import known_case
+from casebook.hunt.replaying import Replayer
 from casebook.hunt.reproducing import plain_reproducer, write_reproducer
 from casebook.hunt.script import libraries_for, read_script
-from casebook.hunt.shrinking import Shrinker
+from casebook.hunt.shrinking import shrink
 from casebook.hunt.summary import Hunt
 from casebook.hunt.watching import Session
 from casebook.notebook.safeguards import NO_REPLAY
@@ -28,6 +30,10 @@ from casebook.worker.privacy import scrub_strings
 
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
 _SCRIPT_SECONDS = 300
+_REPLACED = (
+    "The script, or a package that it imports, put its own function in the place of torch's. "
+    "The operators beneath it showed no fault, so look at that function. There is no reproducer."
+)
 
 
 def hunt(
@@ -73,14 +79,18 @@ def _require_writable(out: Path) -> None:
 
 
 def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, cases: list[Case], out: Path) -> None:
+    if fault.replaced_by_script:
+        fault.remarks.append(_REPLACED)
+        fault.doubt = NO_REPLAY if facts.emulator else ""
+        return
     if fault.recipe:
         progress(f"Replaying {fault.name} alone.")
-        shrinker = Shrinker(stack, fault, facts.vendor, scratch)
-        shrinker.confirm()
+        replayer = Replayer(stack, fault, scratch)
+        replayer.confirm()
         if fault.replayed:
-            shrinker.shrink()
-            shrinker.experiment()
-        fault.doubt = shrinker.doubt
+            shrink(replayer)
+            run_experiments(replayer, facts.vendor)
+        fault.doubt = replayer.doubt
         if fault.doubt:
             return
         tensors = None
@@ -88,7 +98,7 @@ def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, case
             tensors = stack.probe(cut_saved_inputs, recipe=fault.recipe, sizes=fault.sizes, saved=fault.saved).value
         if fault.values == "saved" and not tensors:
             fault.values = "random"
-        reproducer = write_reproducer(stack, shrinker, fault, tensors)
+        reproducer = write_reproducer(replayer, tensors)
         hand_over(fault, reproducer, tensors, facts, _folder_for(fault, cases, out))
     else:
         fault.remarks.append("This call cannot be replayed alone, so there is no reproducer.")
@@ -99,7 +109,7 @@ def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, case
 def _keep_unfinished(fault: Fault, facts: StackFacts, cases: list[Case], out: Path) -> None:
     if facts.emulator and not fault.files:
         fault.doubt = fault.doubt or "Ctrl-C came before it was confirmed"
-    elif fault.recipe and not fault.files:
+    elif fault.recipe and not fault.files and not fault.replaced_by_script:
         fault.remarks.append("Ctrl-C cut the search short.")
         fault.sizes, fault.values = fault.sizes or fault.recipe["sizes"], fault.values.replace("saved", "random")
         hand_over(fault, plain_reproducer(fault), None, facts, _folder_for(fault, cases, out))

@@ -6,12 +6,12 @@ from itertools import combinations
 from casebook.cases import Case
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
-from casebook.hunt.faults import Fault
+from casebook.hunt.faults import Fault, KnownCase
 from casebook.runs.records import StackFacts
 
 
-def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> dict[str, str] | None:
-    case = next((case for case in cases if _has_sign(fault, case)), None)
+def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> KnownCase | None:
+    case = next((case for case in cases if _is_described_by(fault, case)), None)
     if not case and fault.said:
         named = [name for entry, _ in messages_in(Text(fault.said), entries(cases)) for name in entry.cases]
         case = next((case for case in cases if case.name in named), None)
@@ -19,16 +19,16 @@ def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> dict[str, 
         return None
     standing = case.standing(stack.arch, stack.rocm, stack.packages)
     caveat = "" if standing == "affected" else "That case has no report of this stack, so the cause may differ."
-    return {"case": case.name, "title": case.title, "workaround": case.workaround, "caveat": caveat}
+    return KnownCase(case.name, case.title, case.workaround, caveat)
 
 
-def _has_sign(fault: Fault, case: Case) -> bool:
-    sign, recipe = case.hunt, fault.recipe
+def _is_described_by(fault: Fault, case: Case) -> bool:
+    known, recipe = case.hunt, fault.recipe
     return bool(
         recipe
-        and recipe["family"] in sign.operators
-        and (not sign.dtypes or recipe["dtype"] in sign.dtypes)
-        and (sign.last_good is None or _has_edge(fault, sign.last_good))
+        and recipe["family"] in known.operators
+        and (not known.dtypes or recipe["dtype"] in known.dtypes)
+        and (known.last_good is None or _has_edge(fault, known.last_good))
     )
 
 

@@ -9,14 +9,16 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from casebook.hunt.faults import Fault, largest_tensor, place_in_output
-from casebook.hunt.shrinking import Shrinker
-from casebook.stack import Stack
+from casebook.hunt.faults import Fault, dim_in_output, largest_tensor
+from casebook.hunt.replaying import Replayer
+from casebook.notebook.reproducer import Brief, write_script
 from casebook.stack.link import worker_sources
+from casebook.worker.hunt.messages import Recipe, Verdict
 from casebook.worker.hunt.probes import run_reproducer
 from casebook.worker.hunt.source import input_lines, setting_lines, specs_of, word_for
+from casebook.worker.oracle import HEADROOM
 
 _WINDOW_FROM = 2**22  # elements; past this, only the slices around the worst value are compared
 _WINDOW = 64
@@ -25,6 +27,15 @@ _SURVIVED = [
     "    torch.cuda.synchronize()",
     'return {"ok": True, "summary": "the call returned"}',
 ]
+_UNTIL_IT_FAILS = """
+
+
+def reproduce(device):
+    for _ in range({tries}):  # it comes and goes
+        verdict = attempt(device)
+        if not verdict["ok"]:
+            break
+    return verdict"""
 _ANNOTATION = re.compile(r"-> Any|: Any|: (bool|int|float)\b")
 
 
@@ -36,30 +47,35 @@ class Reproducer:
     script: str
 
 
-def write_reproducer(stack: Stack, shrinker: Shrinker, fault: Fault, tensors: bytes | None) -> Reproducer:
+class _Window(NamedTuple):
+    axis: str
+    dim: int  # in the output
+    start: int
+
+
+def write_reproducer(replayer: Replayer, tensors: bytes | None) -> Reproducer:
     """Sets the fault's `proof` if one of the forms fails as it should."""
-    forms = []
-    for form in _forms(shrinker, fault):
+    fault, forms = replayer.fault, []
+    for form in _forms(replayer, fault):
         forms.append(form)
         files = {"reproduce.py": form.script.encode(), **({"inputs.pt": tensors} if tensors else {})}
-        assert fault.recipe
-        outcome = stack.probe(run_reproducer, fresh=True, files=files, device=fault.recipe["device"])
-        if outcome.get("status") == 1 if fault.has_value else shrinker.fails(outcome):
+        outcome = replayer.stack.probe(run_reproducer, fresh=True, files=files, device=replayer.recipe["device"])
+        if outcome.get("status") == 1 if fault.returns else replayer.shows_fault(outcome):
             fault.proof = outcome.get("printed", "").strip() or outcome.reason
             return form
     return forms[0]
 
 
 def plain_reproducer(fault: Fault) -> Reproducer:
-    check = _against_float64(fault, fault.verdict) if fault.has_value else [*_call(fault), *_SURVIVED]
+    check = _against_float64(fault, fault.verdict) if fault.returns else [*_call(fault), *_SURVIVED]
     return _assemble(fault, fault.verdict, check)
 
 
-def _forms(shrinker: Shrinker, fault: Fault) -> Iterator[Reproducer]:
+def _forms(replayer: Replayer, fault: Fault) -> Iterator[Reproducer]:
     yield plain_reproducer(fault)
-    if not (fault.has_value and fault.replayed):
+    if not (fault.returns and fault.replayed):
         return
-    verdict = shrinker.replay({"sizes": fault.sizes, "portable": True}).value or {}
+    verdict = replayer.replay({"sizes": fault.sizes, "portable": True}).value or Verdict()
     if verdict.get("failures") and verdict.get("spots"):
         yield _assemble(fault, verdict, _against_known_values(fault, verdict), portable=True)
 
@@ -68,7 +84,7 @@ def _callee(name: str) -> str:
     return f"torch.ops.{name}" if name.startswith("aten.") else name
 
 
-def _arguments(recipe: dict[str, Any], words: dict[str, str], by_name: bool = False) -> str:
+def _arguments(recipe: Recipe, words: dict[str, str], by_name: bool = False) -> str:
     return ", ".join(
         f"{entry['name']}={words[entry['name']]}" if entry["keyword"] or by_name else words[entry["name"]]
         for entry in recipe["arguments"]
@@ -83,33 +99,33 @@ def _call(fault: Fault) -> list[str]:
     return ["with torch.inference_mode():", f"    {line}"] if recipe["inference"] else [line]
 
 
-def _output(recipe: dict[str, Any], key: str) -> tuple[str | None, str, str]:
+def _output(recipe: Recipe, key: str) -> tuple[str | None, str, str]:
     """The argument that holds an output, if it is not returned; its variable; and the index that follows."""
     name, bracket, index = key.partition("[")
     entry = next((entry for entry in recipe["arguments"] if entry["name"] == name and name != "result"), None)
-    return entry and name, word_for(recipe, entry) if entry else "result", bracket + index
+    return name if entry else None, word_for(recipe, entry) if entry else "result", bracket + index
 
 
-def _margin(verdict: dict[str, Any]) -> float:
-    """Between what rounding allows and what was seen, with room on both sides."""
-    return min(math.sqrt(verdict["worst_ratio"]), 8)
+def _margin(verdict: Verdict) -> float:
+    """In bounds: between a quarter, which healthy kernels seldom pass, and what was seen."""
+    return min(math.sqrt(verdict["worst_ratio"] / HEADROOM), 2)
 
 
-def _window(fault: Fault, verdict: dict[str, Any]) -> tuple[str, int, int] | None:
-    """The axis, its place in the output and the first slice, where a whole reference would be slow."""
+def _window(fault: Fault, verdict: Verdict) -> _Window | None:
+    """The slices to compare, where a whole reference would be slow."""
     recipe, name = fault.recipe, verdict["output"].partition("[")[0]
     assert recipe
     if largest_tensor(recipe, fault.sizes) <= _WINDOW_FROM or not verdict.get("spots") or name != "result":
         return None
     numbers = " ".join(entry.get("code", "") for entry in recipe["arguments"])
     for axis in sorted(recipe["cuts"], key=lambda axis: -fault.sizes[axis]):
-        place = place_in_output(fault, axis)
+        place = dim_in_output(fault, axis)
         if place >= 0 and fault.sizes[axis] > _WINDOW and not re.search(rf"\b{axis}\b", numbers) and not fault.rate:
-            return axis, place, min(verdict["spots"][0][0][place], fault.sizes[axis] - _WINDOW)
+            return _Window(axis, place, min(verdict["spots"][0][0][place], fault.sizes[axis] - _WINDOW))
     return None
 
 
-def _against_float64(fault: Fault, verdict: dict[str, Any]) -> list[str]:
+def _against_float64(fault: Fault, verdict: Verdict) -> list[str]:
     recipe, window = fault.recipe, _window(fault, verdict)
     assert recipe
     holder, variable, index = _output(recipe, verdict["output"])
@@ -124,7 +140,7 @@ def _against_float64(fault: Fault, verdict: dict[str, Any]) -> list[str]:
             words[entry["name"]] = entry.get("wide", word)
             continue
         dims = next(spec for spec in specs if spec)["dims"]
-        part = cut(dims.index(window[0])) if window and window[0] in dims else ""
+        part = cut(dims.index(window.axis)) if window and window.axis in dims else ""
         some = "" if all(specs) else "None if item is None else "
         words[entry["name"]] = (
             f"exact({word}{part})" if "tensor" in entry else f"[{some}exact(item{part}) for item in {word}]"
@@ -136,7 +152,7 @@ def _against_float64(fault: Fault, verdict: dict[str, Any]) -> list[str]:
         "    wide = torch.float64 if tensor.is_floating_point() else tensor.dtype",
         '    return tensor.to("cpu").to(wide, copy=True).contiguous()',
         "",
-        *([f"window = slice({window[2]:_}, {window[2] + _WINDOW:_})  # of {window[0]}"] if window else []),
+        *([f"window = slice({window.start:_}, {window.start + _WINDOW:_})  # of {window.axis}"] if window else []),
     ]
     if holder:
         lines.append(f"expected = {words[holder]}")
@@ -152,7 +168,7 @@ def _against_float64(fault: Fault, verdict: dict[str, Any]) -> list[str]:
     tolerances = f"rtol={rtol}, atol={atol if rtol else 0}"
     return [
         *lines,
-        f"result = exact({variable}{index}{cut(window[1]) if window else ''})",
+        f"result = exact({variable}{index}{cut(window.dim) if window else ''})",
         f"wrong = ~torch.isclose(result, expected.to(result), {tolerances}) & ~expected.isnan()",
         'summary = f"{int(wrong.sum())} of {wrong.numel()} values differ from float64 on the CPU"',
         "if wrong.any():",
@@ -161,7 +177,7 @@ def _against_float64(fault: Fault, verdict: dict[str, Any]) -> list[str]:
     ]
 
 
-def _against_known_values(fault: Fault, verdict: dict[str, Any]) -> list[str]:
+def _against_known_values(fault: Fault, verdict: Verdict) -> list[str]:
     assert fault.recipe
     _, variable, index = _output(fault.recipe, verdict["output"])
     spots = [
@@ -190,7 +206,7 @@ def _formula(name: str) -> str:
     return source.replace(" :", ":", 1).replace(" = False", "=False").replace("scale = None", "scale=None")
 
 
-def _assemble(fault: Fault, verdict: dict[str, Any], check: list[str], portable: bool = False) -> Reproducer:
+def _assemble(fault: Fault, verdict: Verdict, check: list[str], portable: bool = False) -> Reproducer:
     recipe = fault.recipe
     assert recipe
     edges = {edge.axis: edge for edge in fault.edges}
@@ -198,11 +214,14 @@ def _assemble(fault: Fault, verdict: dict[str, Any], check: list[str], portable:
         f"{axis} = {size:_}" + (f"  # right at {edges[axis].last_good:_}" if axis in edges else "")
         for axis, size in fault.sizes.items()
     ]
-    formula = recipe["formula"] and any(f"{recipe['formula']}(" in line for line in check)
+    formula, uses_saved = recipe["formula"], fault.values == "saved"
+    uses_formula = any(f"{formula}(" in line for line in check)
     body = [
+        *(["from pathlib import Path", ""] if uses_saved else []),
         "import torch",
         "",
-        *([*_formula(recipe["formula"]).splitlines(), ""] if formula else []),
+        *([*_formula(formula).splitlines(), ""] if formula and uses_formula else []),
+        *(['saved = torch.load(next(Path(__file__).parent.glob("*.pt")))'] if uses_saved else []),
         *setting_lines(recipe),
         *sizes,
         f"dtype = torch.{recipe['dtype']}",
@@ -210,30 +229,7 @@ def _assemble(fault: Fault, verdict: dict[str, Any], check: list[str], portable:
         *input_lines(recipe, fault.values, portable=portable),
         *check,
     ]
-    uses_saved = fault.values == "saved"
-    parameters = "device, saved" if uses_saved else "device"
-    functions = f"def reproduce({parameters}):\n" + textwrap.indent("\n".join(body), "    ")
-    default = "cpu" if recipe["device"] == "cpu" else "cuda"
-    run = f"verdict = reproduce({parameters})"
-    main = [
-        "import sys",
-        *(["from pathlib import Path", "", "import torch"] if uses_saved else []),
-        "",
-        f'device = sys.argv[1] if len(sys.argv) > 1 else "{default}"',
-        *(['saved = torch.load(next(Path(__file__).parent.glob("*.pt")))'] if uses_saved else []),
-        *(
-            [
-                f"for _ in range({fault.tries}):  # it comes and goes",
-                f"    {run}",
-                '    if not verdict["ok"]:',
-                "        break",
-            ]
-            if fault.rate
-            else [run]
-        ),
-        'print("right:" if verdict["ok"] else "WRONG:", verdict["summary"])',
-        'sys.exit(0 if verdict["ok"] else 1)',
-    ]
-    header = f"# {fault.headline}. Exit status: 0 right, 1 wrong.\n"
-    tail = 'if __name__ == "__main__":\n' + textwrap.indent("\n".join(main), "    ")
-    return Reproducer(functions, f"{header}{functions}\n\n\n{tail}\n")
+    functions = f"def {'attempt' if fault.rate else 'reproduce'}(device):\n" + textwrap.indent("\n".join(body), "    ")
+    functions += _UNTIL_IT_FAILS.format(tries=fault.tries) if fault.rate else ""
+    brief = Brief(fault.headline, "cpu" if recipe["device"] == "cpu" else "cuda")
+    return Reproducer(functions, write_script(f"{functions}\n", "reproduce", [{}], brief))

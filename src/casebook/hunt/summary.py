@@ -73,7 +73,7 @@ class Hunt:
                 f"which covers {tally['distinct_checked']:,} of {tally['distinct']:,} distinct ones."
             )
         rows = [row for row in tally["unchecked"] if row["reason"] != ON_CPU]  # those have a line of their own
-        unchecked = [f"{row['op']}, {_calls(row['calls'])}: {row['reason']}" for row in rows]
+        unchecked = [f"{row['op']}{_calls(row['calls'])}: {row['reason']}" for row in rows]
         doubted = [f"{fault.headline} ({fault.summary}), but {fault.doubt}" for fault in watched.unconfirmed]
         rough = [f"{row['op']} at {row.get('location', 'an unknown line')}: {row['summary']}" for row in tally["rough"]]
         lines += _listed("Inconclusive:", doubted)
@@ -94,7 +94,7 @@ class Hunt:
         recipe, line, forward = fault.recipe, fault.place["line"], fault.place["forward"]
         rows: list[tuple[str, list[str]]] = [
             ("your line", [f"{line['location']}   {line['code']}"] if line else []),
-            ("gradient of", [f"{forward['location']}   {forward['code']}"] if forward not in (None, line) else []),
+            ("gradient of", [f"{forward['location']}   {forward['code']}"] if forward and forward != line else []),
             ("call", [f"{', '.join(map(str, recipe['shapes']))} on {recipe['device']}"] if recipe else []),
             ("what", [fault.summary, *fault.remarks]),
             ("edge", fault.edge_lines or (["none: it fails at every size tried"] if fault.shrunk else [])),
@@ -103,7 +103,7 @@ class Hunt:
             ("still fails", ["; ".join(test.change for test in fault.experiments if test.result == "fails")]),
         ]
         if case := fault.known_case:
-            rows.append(("known case", [f"{case['case']}: {case['title']}", case["workaround"], case["caveat"]]))
+            rows.append(("known case", [f"{case.name}: {case.title}", case.workaround, case.caveat]))
         if fault.files:
             proof = f"run once: {fault.proof}" if fault.proof else "not proven: it has not been seen to fail"
             script = fault.files["reproducer"]
@@ -137,7 +137,7 @@ class Hunt:
 
 
 def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"
+    return f", {count:,} call{'s' * (count != 1)}" if count else ""
 
 
 def _listed(heading: str, items: list[str]) -> list[str]:
@@ -146,18 +146,18 @@ def _listed(heading: str, items: list[str]) -> list[str]:
 
 
 def _fault_as_json(fault: Fault) -> dict[str, Any]:
-    recipe, line, forward = fault.recipe or {}, fault.place["line"] or {}, fault.place["forward"] or {}
+    recipe, line, forward = fault.recipe, fault.place["line"], fault.place["forward"]
     return {
         "op": fault.name,
         "kind": fault.kind,
         "summary": fault.summary,
-        "location": line.get("location"),
-        "code": line.get("code"),
-        "forward_location": forward.get("location"),
-        "shapes": recipe.get("shapes", []),
-        "dtype": recipe.get("dtype"),
-        "device": recipe.get("device"),
-        "sizes": recipe.get("sizes", {}),
+        "location": line and line["location"],
+        "code": line and line["code"],
+        "forward_location": forward and forward["location"],
+        "shapes": recipe["shapes"] if recipe else [],
+        "dtype": recipe and recipe["dtype"],
+        "device": recipe and recipe["device"],
+        "sizes": recipe["sizes"] if recipe else {},
         "smallest": fault.sizes if fault.shrunk else None,
         "boundaries": [
             {"axis": edge.axis, "last_good": edge.last_good, "first_bad": edge.first_bad, "with": edge.others}
@@ -168,7 +168,7 @@ def _fault_as_json(fault: Fault) -> dict[str, Any]:
         "tried": [{"change": test.change, "result": test.result} for test in fault.experiments],
         "workarounds": fault.workarounds,
         "remarks": fault.remarks,
-        "known_case": fault.known_case and fault.known_case["case"],
+        "known_case": fault.known_case and fault.known_case.name,
         "proven": bool(fault.proof),
         **{role: fault.files.get(role) for role in ("reproducer", "report", "notebook", "tensors")},
     }

@@ -5,13 +5,14 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Literal, TextIO, cast
 
-from casebook.hunt.faults import Fault, Kind
+from casebook.hunt.faults import Fault, FaultKind
 from casebook.hunt.script import files_to_send
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
 from casebook.terminal import progress
+from casebook.worker.hunt.messages import Note, Tally
 from casebook.worker.hunt.session import close_session, last_words, open_session, watch_script
 
 # Once it has found one fault, a hunt gives the script this long to show another.
@@ -23,7 +24,10 @@ DEVICE_ERROR = re.compile(
 )
 
 Ending = Literal["finished", "failed", "died", "timed out", "stopped", "interrupted"]
-_NO_CALLS = {"calls": 0, "checked": 0, "distinct": 0, "distinct_checked": 0, "checking_seconds": 0.0}
+
+
+def _no_calls() -> Tally:
+    return Tally(calls=0, checked=0, distinct=0, distinct_checked=0, checking_seconds=0.0, unchecked=[], rough=[])
 
 
 @dataclass
@@ -32,7 +36,7 @@ class Watched:
     account: str = "The script ran to its end."
     faults: list[Fault] = field(default_factory=list)
     unconfirmed: list[Fault] = field(default_factory=list)  # what an emulator's own bug would explain as well
-    tally: dict[str, Any] = field(default_factory=lambda: _NO_CALLS | {"unchecked": [], "rough": []})
+    tally: Tally = field(default_factory=_no_calls)
 
 
 class Session:
@@ -44,7 +48,7 @@ class Session:
         if not opened.ok:
             raise CasebookError(f"The stack cannot make a scratch folder: {opened.reason}")
         self.folder, self._shared = opened.get("folder"), opened.get("shared")
-        self._kinds: dict[int, dict[str, Any]] = {}
+        self._groups: dict[int, Note] = {}  # on the first call of each
         self._read, self._stopped, self._tail = 0, "", ""
         self.watched = Watched()
 
@@ -78,26 +82,27 @@ class Session:
         self._tail = (self._tail + text)[-20_000:]
         print(text, end="", file=self._echo, flush=True)
 
-    def _hear(self, note: dict[str, Any]) -> None:
+    def _hear(self, note: Note) -> None:
         watched = self.watched
         self._print(note.get("output", ""))
         self._read, self._stopped = note.get("read", self._read), note.get("stopped", self._stopped)
         watched.tally = note.get("tally", watched.tally)
-        if "kind" in note:
-            self._kinds[note["kind"]] = note
+        if "group" in note:
+            self._groups[note["group"]] = note
         if verdict := note.get("fault"):
-            recipe = note["recipe"]
-            fault = Fault(recipe["name"], verdict["kind"], verdict["summary"], note["place"], recipe, verdict=verdict)
+            recipe, kind = note["recipe"], cast(FaultKind, verdict["kind"])
+            fault = Fault(recipe["name"], kind, verdict["summary"], note["place"], recipe, verdict=verdict)
+            fault.replaced_by_script = note["replaced"]
             watched.faults.append(fault)
             progress(f"Found: {fault.headline}.")
         if "values" in note:
             watched.faults[-1].values, watched.faults[-1].saved = note["values"], note["saved"]
 
     def _conclude(self, outcome: Outcome, running: int, checking: int, seconds: float) -> None:
-        call = self._kinds.get(abs(running))
+        call = self._groups.get(abs(running))
         where = f"{'in' if running > 0 else 'after'} {_spell(call)}" if call else "before any operator ran"
-        if checking in self._kinds:
-            where = f"while {_spell(self._kinds[checking])} was being checked"
+        if checking in self._groups:
+            where = f"while {_spell(self._groups[checking])} was being checked"
         quiet_exit = re.fullmatch(r"the worker ended with status (\d+)", outcome.detail)
         status = int(quiet_exit[1]) if quiet_exit and running <= 0 else outcome.get("exit_status")
 
@@ -111,7 +116,7 @@ class Session:
         elif outcome.get("error"):
             line = f" at {self._script.name}:{outcome.get('line')}" if outcome.get("line") else ""
             error = outcome.get("error").splitlines()[0]
-            raised = None if error.startswith("Unsupported: ") else self._kinds.get(outcome.get("raised_in"))
+            raised = None if error.startswith("Unsupported: ") else self._groups.get(outcome.get("raised_in"))
             if raised and DEVICE_ERROR.match(outcome.get("error")):
                 self._blame(raised, "error", error, outcome.get("error"))
             itself = "" if self.watched.faults or self.watched.tally.get("lacks") else " by itself"
@@ -121,7 +126,7 @@ class Session:
         elif status is None and outcome.status in ("crashed", "out of memory"):
             self._end("died", f"The process died {where}: {outcome.detail}.")
             # A GPU works behind the script, so its fault may strike after the call has returned.
-            late = call and (call.get("recipe") or {}).get("device", "cpu") != "cpu"
+            late = call and "recipe" in call and call["recipe"]["device"] != "cpu"
             if call and outcome.status == "crashed" and not checking and (running > 0 or late):
                 self._blame(call, "crash", outcome.detail, self._tail.partition("Fatal Python error")[0][-2000:])
         elif status is None:
@@ -130,10 +135,10 @@ class Session:
     def _end(self, ending: Ending, account: str) -> None:
         self.watched.ending, self.watched.account = ending, account
 
-    def _blame(self, call: dict[str, Any], kind: Kind, summary: str, said: str) -> None:
+    def _blame(self, call: Note, kind: FaultKind, summary: str, said: str) -> None:
         self.watched.faults.append(Fault(call["name"], kind, summary, call["place"], call.get("recipe"), said=said))
 
 
-def _spell(call: dict[str, Any]) -> str:
+def _spell(call: Note) -> str:
     line = call["place"]["line"]
     return call["name"] + (f" ({line['location']})" if line else "")

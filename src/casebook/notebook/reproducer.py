@@ -2,7 +2,7 @@
 
 import ast
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from casebook.runs.exhibits import Reproducer
 from casebook.stack import Probe
@@ -24,15 +24,34 @@ _PICK_DEVICE = """\
     device = sys.argv[1] if len(sys.argv) > 1 else "cuda:0" if has_gpu else "cpu"
     print("device:", device)
 """
+_CALL_OR_SKIP = """try:
+            {call}
+        except ModuleNotFoundError as error:
+            result = {{"skip": str(error)}}
+        if result.get("skip"):
+            print("skipped:", result["skip"])
+            sys.exit(status or 2)"""
 _HEADER = """\
 # A reproducer from The ROCm Casebook. Exit status: 0 right, 1 wrong, 2 a need is missing.
 # Where it uses a device, an argument can name it: cpu, cuda or cuda:N.
 """
 
 
+class Brief(NamedTuple):
+    """Asks for a script that is short enough for a bug report: it has one device, and a probe that never skips."""
+
+    title: str
+    device: str
+
+
+def write_script(functions: str, probe: str, calls: list[dict[str, Any]], brief: Brief | None = None) -> str:
+    """A script that calls `probe`, one of these functions, with each set of arguments and exits with the verdict."""
+    header = f"# {brief.title}. Exit status: 0 right, 1 wrong.\n" if brief else _HEADER
+    return header + functions + _main(functions, probe, calls, brief)
+
+
 def make_reproducer(filename: str, probe: Probe, calls: list[dict[str, Any]]) -> Reproducer:
-    body = source_of(probe, inline_library=True)
-    source = _HEADER + body + _main(body, probe.__name__, calls)
+    source = write_script(source_of(probe, inline_library=True), probe.__name__, calls)
     return Reproducer(filename=filename, source=source, probe=probe.__name__, calls=repr(calls))
 
 
@@ -40,7 +59,7 @@ def is_own_code(script: Reproducer, notebook_code: str) -> bool:
     """Whether a stored script is made only of the book's current code, and so is safe to offer, whoever ran it."""
     body, separator, _ = script.source.removeprefix(_HEADER).partition('\n\nif __name__ == "__main__":')
     try:
-        if not separator or script.source != _HEADER + body + _main(body, script.probe, ast.literal_eval(script.calls)):
+        if not separator or script.source != write_script(body, script.probe, ast.literal_eval(script.calls)):
             return False
         trees = [ast.parse(code) for code in (notebook_code, *worker_sources().values())]
         functions = {ast.dump(node) for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)}
@@ -78,26 +97,26 @@ def _is_own(statement: ast.stmt, functions: set[str], imports: set[tuple[str, st
     return False
 
 
-def _main(body: str, probe: str, calls: list[dict[str, Any]]) -> str:
+def _main(body: str, probe: str, calls: list[dict[str, Any]], brief: Brief | None) -> str:
     definition = next(node for node in ast.parse(body).body if isinstance(node, ast.FunctionDef) and node.name == probe)
     takes_device = "device" in [argument.arg for argument in definition.args.args + definition.args.kwonlyargs]
-    look = _LOOK_WITH_TORCH if "import torch" in ast.unparse(definition) else _LOOK_FOR_DRIVER
+    call = f"result = {probe}({'device=device, ' if takes_device else ''}**arguments)"
+    if brief:
+        pick_device = f'    device = sys.argv[1] if len(sys.argv) > 1 else "{brief.device}"\n'
+    else:
+        look = _LOOK_WITH_TORCH if "import torch" in ast.unparse(definition) else _LOOK_FOR_DRIVER
+        pick_device, call = look + _PICK_DEVICE, _CALL_OR_SKIP.format(call=call)
+    label = "" if brief else "arguments, "
     return f"""
 
 if __name__ == "__main__":
     import sys
 
-{look + _PICK_DEVICE if takes_device else ""}\
+{pick_device if takes_device else ""}\
     status = 0
     for arguments in {calls!r}:
-        try:
-            result = {probe}({"device=device, " if takes_device else ""}**arguments)
-        except ModuleNotFoundError as error:
-            result = {{"skip": str(error)}}
-        if result.get("skip"):
-            print("skipped:", result["skip"])
-            sys.exit(status or 2)
-        print(arguments, "right:" if result.get("ok", True) else "WRONG:", result.get("summary", ""), flush=True)
+        {call}
+        print({label}"right:" if result.get("ok", True) else "WRONG:", result.get("summary", ""), flush=True)
         status = status or int(not result.get("ok", True))
     sys.exit(status)
 """

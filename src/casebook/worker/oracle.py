@@ -9,37 +9,46 @@ import math
 from typing import Any
 
 # Stored in every run. Raise it when a verdict on the same numbers may change, which makes older runs stale.
-VERSION = 1
+VERSION = 2
 # Exact in fp32, fp16 and bf16, and no likely answer.
 UNWRITTEN = -28672.0
 # AMD's kernels sum in other orders than those that the bound was measured on.
 HEADROOM = 4.0
 
 
-def judge(output: Any, reference: Any, bound: Any) -> dict[str, Any]:
+def judge(output: Any, reference: Any, bound: Any, rows: int | None = None) -> dict[str, Any]:
     """Compare each element with a float64 `reference`, allowing `bound`, an array like it or a number.
 
-    A reference with fewer rows than the output repeats down it.
+    A reference with fewer rows than the output repeats down it, so state with `rows` how many the output should have.
+    Without that, it should have at least the reference's.
     """
     xp = _library(output)
-    output = output.reshape(len(output), -1) if output.ndim else output.reshape(1, 1)
-    reference = _float64(reference, output).reshape(-1, output.shape[1])
-    bound = _float64(bound, output)
-    bound = bound.reshape(reference.shape) if bound.ndim else xp.zeros_like(reference) + bound
+    reference, bound = _float64(reference, output), _float64(bound, output)
+    height, width = len(output) if output.ndim else 1, math.prod(output.shape[1:])
+    due_width = _row_width(tuple(reference.shape), tuple(output.shape))
+    period = math.prod(reference.shape) // max(due_width, 1)
+    due_height = max(height, period) if rows is None else rows
+    if (height, width) != (due_height, due_width) or not height * width:
+        return _judge_shape((height, width), (due_height, due_width))
+
+    output, reference = output.reshape(height, width), reference.reshape(-1, width)
+    bound = bound.reshape(reference.shape) if bound.ndim else xp.zeros_like(abs(reference)) + bound
     step = _chunk_rows(output)
-    if len(reference) < len(output):
-        step = max(step // len(reference), 1) * len(reference)
-        reference, bound = (xp.vstack([part] * (step // len(part))) for part in (reference, bound))
+    if period < height:
+        step = max(step // period, 1) * period
+        reference, bound = (xp.vstack([part] * (step // period)) for part in (reference, bound))
 
     def expected(start: int, stop: int) -> tuple[Any, Any]:
-        rows = slice(start % len(reference), start % len(reference) + stop - start)
-        return reference[rows], bound[rows]
+        part = slice(start % len(reference), start % len(reference) + stop - start)
+        return reference[part], bound[part]
 
     return _grade(output, expected, step)
 
 
 def judge_product(output: Any, a: Any, b: Any, bias: Any = None) -> dict[str, Any]:
     """Check `output` against `a @ b + bias`, with a reference made on the same device and spot-checked on the CPU."""
+    if tuple(output.shape) != (len(a), b.shape[1]) or 0 in output.shape:
+        return _judge_shape(tuple(output.shape), (len(a), b.shape[1]))
     step = min(_chunk_rows(output), max(_chunk_rows(a), 64))
     wide_b = _float64(b, output)
     verdict = _grade(output, lambda start, stop: product_reference(a[start:stop], wide_b, bias, output), step)
@@ -59,21 +68,58 @@ def judge_product(output: Any, a: Any, b: Any, bias: Any = None) -> dict[str, An
 
 
 def product_reference(a: Any, b: Any, bias: Any, like: Any) -> tuple[Any, Any]:
-    """`a @ b + bias` in float64, where `a` is, and the error that rounding allows a result such as `like`."""
-    xp = _library(like)
-    number = xp.finfo(like.dtype)
+    """`a @ b + bias` in float64, where `a` is, and the error that rounding allows a result such as `like`.
+
+    `a` may be a block that repeats down the real factor, so no more of its rows are used than `like` has.
+    """
+    number = _library(like).finfo(like.dtype)
     a, b = _float64(a, a), _float64(b, a)
-    reference, magnitude = a @ b, abs(a) @ abs(b)
-    rounded = abs(reference)
-    if float(number.eps) > 2.0**-23 and a.shape[-1] >= 128:
-        # A GPU may split a long sum and store each part in the narrow type, before the parts cancel.
-        rounded = rounded + HEADROOM * ((a * a) @ (b * b)) ** 0.5
-    if bias is not None:
+    if a.ndim == like.ndim == 2 and like.shape[1] == b.shape[-1] and getattr(bias, "ndim", 1) < 2:
+        a = a[: len(like)]
+    reference, spread = a @ b, ((a * a) @ (b * b)) ** 0.5
+    size = abs(reference)
+    if bias is not None:  # the product may be rounded before the bias is added
         bias = _float64(bias, a)
-        reference, magnitude, rounded = reference + bias, magnitude + abs(bias), rounded + abs(bias)
-    # Narrow types are summed in fp32. Rounding errors add up as a random walk does.
-    summing = HEADROOM * min(float(number.eps), 2.0**-23) * math.sqrt(a.shape[-1]) + 2 * input_rounding(like)
-    return reference, 2 * float(number.eps) * rounded + summing * magnitude + float(number.tiny)
+        reference, size = reference + bias, size + abs(bias)
+    per_size, per_spread = rounding_rates(float(number.eps), a.shape[-1], input_rounding(like))
+    return reference, per_size * size + per_spread * spread + float(number.tiny)
+
+
+def rounding_rates(eps: float, terms: int, dropped: float = 0.0) -> tuple[float, float]:
+    """How far rounding may move a sum of `terms`: so much of its size, plus so much of its spread.
+
+    The spread is the root of the sum of the terms' squares, which stays large where they cancel. `eps` is that of the
+    type that the sum is stored in, and `dropped` is what `input_rounding` gives.
+    """
+    # Narrow types are summed in fp32. Errors add up as a random walk does, or lean one way where terms are alike.
+    # Past 8,192 terms, a kernel whose errors still lean has lost what a tree of sums would have kept.
+    summing = HEADROOM * min(eps, 2.0**-23) * (math.sqrt(terms) + min(terms, 8192) / 16)
+    summing = max(summing, 2.0**-40)  # a float64 reference is no better than a float64 result
+    # A GPU may split a long sum and store each part in the narrow type, before the parts cancel.
+    parts = eps * math.sqrt(min(terms / 1024, 1)) if eps > 2.0**-23 and terms >= 128 else 0.0
+    return 2 * (eps + dropped) + summing, 2 * HEADROOM * (parts + dropped) + summing
+
+
+def error_ratios(got: Any, reference: Any, bound: Any, largest: float | None = None) -> Any:
+    """Each element's error over its bound, so above 1 is wrong. `largest` is the limit of the type that it ran in."""
+    xp = _library(got)
+    ratio = abs(_float64(got, got) - reference)
+    ratio /= bound + 1e-300
+    if not math.isfinite(float(ratio.max())):
+        # A NaN that the inputs call for is right, and so is an infinity past the type's range.
+        right = (got == reference) | (xp.isnan(got) & xp.isnan(reference))
+        if "float" in str(got.dtype):
+            right |= xp.isinf(got) & (xp.sign(got) * reference + bound >= (largest or float(xp.finfo(got.dtype).max)))
+        ratio = xp.where(right, xp.zeros_like(ratio), xp.nan_to_num(ratio, nan=math.inf, posinf=math.inf))
+    return ratio
+
+
+def count_wrong(got: Any, ratio: Any) -> dict[str, int]:
+    """How many elements are wrong, and how many of those fall in each class."""
+    xp = _library(got)
+    values = _float64(got[ratio > 1], got)
+    classes = {"nan": xp.isnan(values), "infinite": xp.isinf(values), "unwritten": values == UNWRITTEN}
+    return {"wrong": len(values), **{name: int(mask.sum()) for name, mask in {**classes, "zero": values == 0}.items()}}
 
 
 def input_rounding(like: Any) -> float:
@@ -140,9 +186,20 @@ def _library(array: Any) -> Any:
 
 def _float64(values: Any, beside: Any) -> Any:
     xp = _library(beside)
+    wide = xp.complex128 if "complex" in str(getattr(values, "dtype", "")) else xp.float64
     if xp.__name__ == "torch":
-        return xp.as_tensor(values, dtype=xp.float64, device=beside.device).detach()
-    return xp.asarray(values, dtype=xp.float64)
+        return xp.as_tensor(values, dtype=wide, device=beside.device).detach()
+    return xp.asarray(values, dtype=wide)
+
+
+def _row_width(reference: tuple[int, ...], output: tuple[int, ...]) -> int:
+    """How wide a reference of this shape says that a row is. It may be one row, a stack of rows, or the whole, flat."""
+    row = output[1:]
+    if len(reference) != len(output):
+        ends_in_rows = len(reference) >= len(row) > 0 and reference[-len(row) :] == row
+        if ends_in_rows or math.prod(reference) == math.prod(output) or (len(reference) < 2 and math.prod(row) == 1):
+            return math.prod(row)
+    return math.prod(reference[1:] if len(reference) > 1 else reference[: len(row)])
 
 
 def _chunk_rows(array: Any) -> int:
@@ -151,40 +208,31 @@ def _chunk_rows(array: Any) -> int:
     return max(1, min(2**15, elements // max(1, array.shape[1])))
 
 
-def _ratio(got: Any, reference: Any, bound: Any) -> Any:
-    ratio = _float64(got, got) - reference
-    ratio = _library(got).abs(ratio, out=ratio)
-    ratio /= bound + 1e-300
-    return ratio
+def _judge_shape(shape: tuple[int, ...], due: tuple[int, ...]) -> dict[str, Any]:
+    """The verdict on an output that is empty or has the wrong shape. Its values are not looked at."""
+    total, missing = math.prod(due), max(math.prod(due) - math.prod(shape), 0)
+    summary = "the output is empty" if shape == due else f"the output has the shape {shape} and should have {due}"
+    summary += f": {missing:,} of {total:,} values are missing" if missing else ""
+    cut_short = bool(missing) and shape[1:] == due[1:]
+    counts = {"wrong": missing if cut_short else total, "nan": 0, "infinite": 0, "unwritten": 0, "zero": 0}
+    where = {"first_wrong_row": shape[0] if cut_short else 0, "last_wrong_row": max(due[0] - 1, 0)}
+    verdict = {"ok": False, "summary": summary, "worst_ratio": math.inf, "total": total}
+    return {**verdict, **counts, "missing": missing, **where}
 
 
 def _grade(output: Any, expected: Any, step: int) -> dict[str, Any]:
-    xp = _library(output)
-    spans = [(start, min(start + step, len(output))) for start in range(0, len(output), step)]
-    # One wait for the device tells which chunks need a closer look.
-    peaks = xp.stack([_ratio(output[start:stop], *expected(start, stop)).max() for start, stop in spans]).tolist()
-    worst = max((peak for peak in peaks if peak <= 1), default=0.0)
-    counts = {"wrong": 0, "nan": 0, "infinite": 0, "unwritten": 0, "zero": 0}
-    first = last = None
-    for (start, stop), peak in zip(spans, peaks):
-        if peak <= 1:
-            continue
-        got, (reference, bound) = output[start:stop], expected(start, stop)
-        ratio = _ratio(got, reference, bound)
-        if not math.isfinite(peak):
-            # A NaN that the inputs call for is right, and so is an infinity past the type's range.
-            overflow = xp.isinf(got) & (xp.sign(got) * reference + bound >= float(xp.finfo(got.dtype).max))
-            ratio[(got == reference) | (xp.isnan(got) & xp.isnan(reference)) | overflow] = 0
-            ratio[xp.isnan(ratio)] = math.inf
-            counts["nan"] += int((xp.isnan(got) & (ratio > 1)).sum())
-            counts["infinite"] += int((xp.isinf(got) & (ratio > 1)).sum())
-        wrong = ratio > 1
-        worst = max(worst, float(ratio.max()))
-        rows = xp.where(wrong.any(1))[0]
-        if len(rows):
+    counts = {"wrong": 0, "nan": 0, "infinite": 0, "unwritten": 0, "zero": 0, "missing": 0}
+    worst, first, last = 0.0, None, None
+    for start in range(0, len(output), step):
+        got = output[start : start + step]
+        ratio = error_ratios(got, *expected(start, start + len(got)))
+        peak = float(ratio.max())
+        worst = max(worst, peak)
+        if peak > 1:
+            rows = _library(output).where((ratio > 1).any(1))[0]
             first, last = start + int(rows[0]) if first is None else first, start + int(rows[-1])
-            for name, mask in (("wrong", wrong), ("unwritten", got == UNWRITTEN), ("zero", got == 0)):
-                counts[name] += int(xp.count_nonzero(mask & wrong))
+            for name, count in count_wrong(got, ratio).items():
+                counts[name] += count
     total = output.shape[0] * output.shape[1]
     summary = f"all {total:,} values are right (worst error: {worst:.2g} of what is allowed)"
     if counts["wrong"]:

@@ -1,71 +1,114 @@
-"""How far rounding may move a result. The manual's page on hunting gives the reasons for these numbers."""
+"""Fits the oracle's rounding bound to any operator, by finding the size and the spread of each of its results."""
 
 from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from casebook.worker.hunt.axes import ATTENTION, PRODUCTS, RECURRENT, Axes
-from casebook.worker.hunt.call import Call
+from casebook.worker.hunt.axes import ATTENTION, PRODUCTS, RECURRENT, axes_of
+from casebook.worker.hunt.call import Call, Outputs
 from casebook.worker.hunt.reference import evaluate, is_inexact
-from casebook.worker.oracle import input_rounding
+from casebook.worker.oracle import HEADROOM, input_rounding, rounding_rates
 
-MULTIPLIES = re.compile(
+_MATRIX_PRODUCT = re.compile("mm|addmm|bmm|baddbmm|matmul|linear|mv|addmv|dot")
+_CONVOLUTION = re.compile(r"_?convolution(_backward)?|conv(_transpose)?\dd")
+_MULTIPLIES = re.compile(
     rf"{PRODUCTS}|{ATTENTION}|linear|addbmm|addmv|mv|einsum|tensordot|_?trilinear|bilinear|_?cdist\w*|_euclidean_dist"
     r"|_native_multi_head_attention|_transformer_encoder_layer_fwd|_?linalg_\w+"
 )
-CONVOLVES = re.compile(rf"\w*conv\w*|{RECURRENT}")
+_CONVOLVES = re.compile(rf"\w*conv(?!ert)\w*|{RECURRENT}")
 # Many rounded steps lie between their inputs and their results.
 _COMPOUND = re.compile(
     rf"{RECURRENT}|_native_multi_head_attention|_transformer_encoder_layer_fwd|\w*ctc_loss\w*|_?linalg_(?!vector)\w+"
     r"|_?cdist\w*|_euclidean_dist|\w*cholesky\w*|triangular_solve|(cum)?prod|grid_sampler\w*|_?upsample_\w+"
 )
-# Past this length a sum that is taken term by term has lost what a tree would have kept.
-_LONGEST_PLAIN_SUM = 2**13
+# How any other operator rounds is unknown, so it is allowed what a sum of at least this many terms is.
+_LEAST_TERMS = 256
+_LONGEST_STRICT_PRODUCT = 8192  # a longer sum, as over a vocabulary, may be split into very many narrow parts
 _NUDGE = 2.0**-22
 _NUDGES = 4
 
 
+@dataclass(frozen=True)
 class Allowance:
-    """For one output: `relative * max(|reference|, typical) + sensitive * spread + floor`."""
+    """How far the values of one output may be off. The default, for integers, is not at all."""
 
-    def __init__(self, call: Call, axes: Axes, output: Any) -> None:
-        self.relative = self.sensitive = self.floor = 0.0
-        self.largest, self.narrow = math.inf, False
-        sizes = [tensor.numel() for _, tensor in call.tensors()]
-        self.terms = axes.terms or max(sizes, default=1) // max(output.numel(), 1)
-        if not is_inexact(output.dtype):
-            return
-        types = [output.dtype, *(tensor.dtype for _, tensor in call.tensors() if is_inexact(tensor.dtype))]
-        stored = max(torch.finfo(dtype).eps for dtype in types)
-        number = torch.finfo(output.dtype)
-        # Narrow types are summed in fp32, and where a sum's terms are alike, its errors all lean one way.
-        summing = min(stored, 2.0**-23) * (32 + min(self.terms, _LONGEST_PLAIN_SUM) / 16)
-        summing = max(summing, 2.0**-40)  # a float64 reference is no better than a float64 result
-        if CONVOLVES.fullmatch(call.family):
-            summing *= 4  # Winograd and FFT algorithms round more than the plain sum does
-        rounding = stored + 2 * _factor_rounding(call, output)
-        steps = 8 if _COMPOUND.fullmatch(call.family) else 2 if re.fullmatch(ATTENTION, call.family) else 1
-        self.relative, self.sensitive = steps * (2 * rounding + summing), steps * (rounding + summing)
-        self.largest, self.narrow = number.max, stored > 2.0**-23
-        # fp16 gradients often lie among the subnormal numbers, whose steps are even.
-        self.floor = max(4 * steps**4 * number.tiny * number.eps, min(number.tiny, 2.0**-120))
+    per_size: float = 0.0
+    per_spread: float = 0.0
+    least_spread: float = 0.0  # as a share of the size
+    floor: float = 0.0
+    largest: float = math.inf  # in the output's type
+    terms: int = 0  # how many numbers are summed into one
+    may_drift: bool = False  # whether a healthy kernel may keep parts of a sum in fp16 or bf16
 
-    def of(self, scale: Any, spread: Any = None) -> Any:
-        allowed = scale * self.relative + (self.floor or 1e-300)
-        return allowed if spread is None else allowed + self.sensitive * spread
+    @property
+    def relative(self) -> float:
+        """The share of its size that every value may be off by."""
+        return self.per_size + self.per_spread * self.least_spread
+
+    def bound(self, size: Any, spread: Any = None) -> Any:
+        if spread is None:
+            return self.relative * size + self.floor
+        return self.per_size * size + self.per_spread * torch.maximum(spread, self.least_spread * size) + self.floor
+
+
+def allowances_for(call: Call, outputs: Outputs) -> dict[str, Allowance]:
+    """They depend on this process's device and settings."""
+    terms = axes_of(call).terms
+    return {key: _allowance(call, output, terms) for key, output in outputs.items()}
+
+
+def _allowance(call: Call, output: Any, terms: int) -> Allowance:
+    if not is_inexact(output.dtype):
+        return Allowance()
+    inputs = [tensor for _, tensor in call.tensors()]
+    if not terms and _MATRIX_PRODUCT.fullmatch(call.family):  # one factor is a vector
+        terms = min(inputs[-2:], key=lambda factor: factor.dim()).shape[-1]
+    terms = terms or max((tensor.numel() for tensor in inputs), default=1) // max(output.numel(), 1)
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in [output, *inputs] if is_inexact(tensor.dtype))
+    narrow, dropped, number = eps > 2.0**-23, _factor_rounding(call, output), torch.finfo(output.dtype)
+
+    is_product = bool(_MATRIX_PRODUCT.fullmatch(call.family)) and not _sums_in_fp16(output)
+    is_narrow_convolution = bool(_CONVOLUTION.fullmatch(call.family)) and narrow
+    steps = 8 if _COMPOUND.fullmatch(call.family) else 2 if re.fullmatch(ATTENTION, call.family) else 1
+    # Winograd and FFT algorithms round more than the plain sum does.
+    room = steps * (1 if not _CONVOLVES.fullmatch(call.family) else 2 if narrow or dropped else 4)
+    per_size, per_spread = rounding_rates(eps, terms if is_product else max(terms, _LEAST_TERMS), dropped)
+    # fp16 gradients often lie among the subnormal numbers, whose steps are even. Wider types may flush them to zero.
+    subnormal_steps = HEADROOM * (2 if is_product else 4 * steps**4)
+    return Allowance(
+        per_size=room * per_size,
+        per_spread=room * per_spread,
+        # An operator of several steps rounds values on the way that are as large as its result.
+        least_spread=0.0 if is_product or is_narrow_convolution else 1.0,
+        floor=max(subnormal_steps * number.tiny * number.eps, HEADROOM * min(number.tiny, 2.0**-120)),
+        largest=number.max,
+        terms=terms,
+        may_drift=narrow and (terms > _LONGEST_STRICT_PRODUCT if is_product else terms > 1 or steps > 1),
+    )
+
+
+def _sums_in_fp16(output: Any) -> bool:
+    """Whether the script has asked for that."""
+    if not output.is_cuda or output.dtype != torch.float16:
+        return False
+    try:
+        return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
+    except (AttributeError, AssertionError):  # how older releases refuse an unknown setting
+        return False
 
 
 def _factor_rounding(call: Call, output: Any) -> float:
     """What TF32, where it is on, drops of each factor."""
     if output.dtype != torch.float32:
         return 0.0
-    if CONVOLVES.fullmatch(call.family) and output.is_cuda and _convolutions_use_tf32():
+    if _CONVOLVES.fullmatch(call.family) and output.is_cuda and _convolutions_use_tf32():
         return 2.0**-10
-    if not (MULTIPLIES.fullmatch(call.family) or CONVOLVES.fullmatch(call.family)):
+    if not (_MULTIPLIES.fullmatch(call.family) or _CONVOLVES.fullmatch(call.family)):
         return 0.0
     return input_rounding(output)
 
@@ -81,7 +124,7 @@ def _convolutions_use_tf32() -> bool:
         return True
 
 
-def scale_of(reference: Any) -> Any:
+def size_of(reference: Any) -> Any:
     """Each value's size, and no less than the typical one's: what is near zero is mostly what is left of a sum."""
     size = reference.abs().nan_to_num_(0.0, 0.0, 0.0)
     sample = size.reshape(-1)[:: max(size.numel() // 2048, 1) | 1].cpu()
@@ -89,11 +132,30 @@ def scale_of(reference: Any) -> Any:
     return size.clamp_(min=float(sample.median())) if len(sample) else size
 
 
-def squared_response(call: Call, expected: dict[str, Any]) -> dict[str, Any]:
-    """How much each output moves when every input is nudged at random, per unit of nudge and squared.
+def bias_size(call: Call) -> Any:
+    """A product may be rounded before its bias is added, so the bias counts towards its size."""
+    bias = call.get("bias" if call.family == "linear" else "self")
+    if call.family not in ("linear", "addmm", "baddbmm", "addmv") or bias is None:
+        return 0.0
+    return (bias * call.get("beta", 1)).abs().nan_to_num_(0.0, 0.0, 0.0)
 
-    Where terms cancel, this is far larger than the output, and so is the error that rounding leaves.
+
+def squared_spreads(call: Call, expected: Outputs) -> Outputs:
+    """For each value of each output, the sum of the squares of its terms. `call` holds float64 copies.
+
+    Where terms cancel, its root is far larger than the value, and so is the error that rounding leaves.
     """
+    if not (_MATRIX_PRODUCT.fullmatch(call.family) or _CONVOLUTION.fullmatch(call.family)):
+        return _squared_responses(call, expected)
+    scales: dict[str, float] = {
+        name: abs(call.arguments[name]) ** 2 for name in ("alpha", "beta") if name in call.arguments
+    }
+    squares = evaluate(call.map(lambda _, tensor: tensor.abs().square().to(tensor.dtype)).replace(scales))
+    return {key: square.abs().nan_to_num_(0.0, 0.0, 0.0) for key, square in squares.items()}
+
+
+def _squared_responses(call: Call, expected: Outputs) -> Outputs:
+    """Where the terms cannot be named, they show in how far an output moves when every input is nudged at random."""
     generators: dict[Any, Any] = {}
 
     def nudge(_: str, tensor: Any) -> Any:
@@ -105,7 +167,7 @@ def squared_response(call: Call, expected: dict[str, Any]) -> dict[str, Any]:
         reach = 3**0.5 * _NUDGE
         return torch.addcmul(tensor, tensor, noise.uniform_(-reach, reach, generator=generators[tensor.device]))
 
-    totals = {key: 0.0 for key, value in expected.items() if is_inexact(value.dtype)}
+    totals: Outputs = {key: 0.0 for key, value in expected.items() if is_inexact(value.dtype)}
     for _ in range(_NUDGES):
         moved = evaluate(call.map(nudge))
         for key in totals:
@@ -114,8 +176,8 @@ def squared_response(call: Call, expected: dict[str, Any]) -> dict[str, Any]:
     return totals
 
 
-def smoothed(spread: Any) -> Any:
-    """A few nudges may all miss one element, so each also gets the average of its row and of its column."""
-    for dim in {0, spread.dim() - 1} if spread.dim() else ():
+def smoothed(call: Call, spread: Any) -> Any:
+    """Nudges may all miss one value, and Winograd mixes neighbours, so each also gets its row's and column's mean."""
+    for dim in {0, spread.dim() - 1} if spread.dim() and not _MATRIX_PRODUCT.fullmatch(call.family) else ():
         spread = torch.maximum(spread, spread.mean(dim, keepdim=True))
     return spread

@@ -6,10 +6,11 @@ import contextlib
 import copy
 import functools
 import operator
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Dict, Iterator
 
 import torch
 
+Outputs = Dict[str, Any]  # tensors, each under the expression that names it, such as "result[0]"
 # Batch norm updates these, though its schema does not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
@@ -68,12 +69,12 @@ class Call:
         keywords = {name: value for name, value in self.arguments.items() if name not in self.positional}
         return [self.arguments[name] for name in self.positional], keywords
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Outputs:
         args, kwargs = self.split_arguments()
         return self.outputs(resolve(self.name)(*args, **kwargs))
 
-    def outputs(self, result: Any) -> dict[str, Any]:
-        """Each tensor that the call returned or wrote, under the expression that names it."""
+    def outputs(self, result: Any) -> Outputs:
+        """Each tensor that the call returned or wrote."""
         found = dict(_named("result", result))
         for name in self.written:
             for key, tensor in _named(name, self.arguments[name]):

@@ -1,81 +1,87 @@
-"""Compares one output with its reference, piece by piece, and says what sort of error it has."""
+"""Gathers the oracle's findings on the pieces of one output, and says what sort of error it has and where."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections import Counter
+from typing import Any, Callable
 
 import torch
 
-from casebook.worker.hunt.allowance import Allowance, scale_of
+from casebook.worker.hunt.allowance import Allowance, size_of
+from casebook.worker.hunt.messages import Verdict
+from casebook.worker.hunt.reference import is_inexact
+from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios
 
-# An error of up to this many allowances is noted, and is no fault.
-FAULT_RATIO = 4.0
-# In fp16 and bf16, healthy kernels keep some short sums in the narrow type. Their drift has this much room.
-_NARROW_DRIFT_RATIO = 16.0
+# In fp16 and bf16, healthy kernels keep parts of some sums in the narrow type. Up to this many bounds, that is only noted.
+_MOST_DRIFT = 4.0
 _PICTURE = 64  # cells a side: few enough that one wrong row is a visible line
 _SPOTS = 4
+_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"}
 
 
 class Grade:
-    def __init__(self, key: str, output: Any, allowance: Allowance, lenient: bool, pictures: bool) -> None:
-        """With `lenient`, the inputs hold NaN or have overflowed, and so the output may too."""
-        self.key, self.output, self.allowance, self._lenient = key, output, allowance, lenient
-        self.ratio = self.error = 0.0
-        self.worst: dict[str, Any] = {}
-        self._counts = dict.fromkeys(("wrong", "loose", "nonzero", "nan", "zero", "shrunk", "gross"), 0)
+    def __init__(
+        self, key: str, output: Any, allowance: Allowance, inputs_overflowed: Callable[[], bool], pictures: bool
+    ) -> None:
+        self.key, self.allowance = key, allowance
+        self._shape, self._inputs_overflowed = output.shape, inputs_overflowed
+        self.ratio = 0.0  # the largest error over its bound
+        self.worst_place: list[int] = []
+        self._error = 0.0
+        self._about_worst: Verdict = {}
+        self._counts: Counter[str] = Counter()
         self._first = math.inf  # the first wrong element, counted through the whole output
-        self._box: list[list[int]] = []
-        self._strips: list[Any] | None = [] if pictures else None
+        self._box: list[list[int]] = []  # the first and last wrong place along each dim
+        self._sketch = _Sketch(output.shape) if pictures else None
 
-    def ratios(self, got: Any, expected: Any, spread: Any = None) -> Any:
-        """Each element's error over what it is allowed."""
-        if not (got.is_floating_point() or got.is_complex()):
-            return (got != expected).double() * 1e6
-        allowed = self.allowance.of(scale_of(expected), spread)
-        ratio = (got - expected).abs().div_(allowed)
-        if ratio.numel() and not math.isfinite(float(ratio.max())):
-            limit = self.allowance.largest
-            overflow = (expected.abs() + allowed >= limit) & ~(got.abs() < limit / 2)
-            excused = (got == expected) | expected.isnan() | overflow
-            if self._lenient:
-                excused |= ~(got.isfinite() & expected.isfinite())
-            ratio = ratio.nan_to_num_(math.inf, math.inf).masked_fill_(excused, 0)
+    @property
+    def is_wrong(self) -> bool:
+        return self.ratio > 1
+
+    def ratios(self, got: Any, expected: Any, bound: Any) -> Any:
+        """The oracle's ratios, with zero wherever the call has no one right answer."""
+        if not is_inexact(got.dtype):
+            return (got != expected).double() * 1e6  # in float64, large integers that differ would be equal
+        largest = self.allowance.largest
+        ratio = error_ratios(got, expected, bound, largest)
+        if not math.isfinite(float(ratio.max())):
+            # On the way past the type's range, a kernel may give NaN or stop at its largest number.
+            undefined = expected.isnan() | ((expected.abs() + bound >= largest) & ~(got.abs() < largest / 2))
+            if self._inputs_overflowed():
+                undefined |= ~(got.isfinite() & expected.isfinite())
+            ratio.masked_fill_(undefined, 0)
         return ratio
 
-    def add(self, got: Any, expected: Any, ratio: Any, dim: int, start: int, spread: Any = None) -> None:
+    def add(self, got: Any, expected: Any, bound: Any, ratio: Any, dim: int = 0, start: int = 0) -> None:
         """Take in the piece that begins at `start` along `dim`."""
-        if not ratio.numel():
-            return
         peak = float(ratio.max())
-        if self._strips is not None:
-            self._draw(got, expected, ratio, dim, peak)
+        if self._sketch:
+            self._sketch.add(got, expected, ratio, dim, is_worst=peak > self.ratio)
         if peak > 1:
             got, expected = (part if part.is_complex() else part.double() for part in (got, expected))
-            self._count(got, expected, ratio, dim, start)
+            self._count(got, expected, ratio)
+            self._locate(ratio > 1, dim, start)
             if peak > self.ratio:
-                self._remember_worst(expected, ratio, dim, start, spread)
+                self._remember_worst(expected, bound + torch.zeros_like(ratio), ratio, dim, start)
         self.ratio = max(self.ratio, peak)
 
-    def _count(self, got: Any, expected: Any, ratio: Any, dim: int, start: int) -> None:
-        loose, wrong = ratio > 1, ratio > FAULT_RATIO
-        relative = ((got - expected).abs() / (scale_of(expected) + 1e-300)).nan_to_num_(0.0, 0.0).mul_(loose)
+    def _count(self, got: Any, expected: Any, ratio: Any) -> None:
+        wrong, loose = ratio > 1, ratio > 1 / HEADROOM  # a healthy kernel seldom uses the bound's headroom
+        error = (got - expected).abs()
+        relative = (error / (size_of(expected) + 1e-300)).nan_to_num_(0.0, 0.0).mul_(loose)
         masks = {
-            "wrong": wrong,
             "loose": loose,
             "nonzero": expected != 0,
-            "nan": wrong & ~got.isfinite(),
-            "zero": wrong & (got == 0),
-            "shrunk": wrong & ((got - expected).abs() < expected.abs()) & (got.abs() < expected.abs()),
+            "shrunk": wrong & (error < expected.abs()) & (got.abs() < expected.abs()),
             "gross": wrong & (relative > 0.5),
         }
-        for name, count in zip(masks, torch.stack([mask.sum() for mask in masks.values()]).tolist()):
-            self._counts[name] += count
-        self.error = max(self.error, float(relative.max()))
-        if not wrong.any():
-            return
+        self._counts.update({**count_wrong(got, ratio), **{name: int(mask.sum()) for name, mask in masks.items()}})
+        self._error = max(self._error, float(relative.max()))
+
+    def _locate(self, wrong: Any, dim: int, start: int) -> None:
         first = _unravel(int(wrong.reshape(-1).byte().argmax()), wrong.shape, dim, start)
-        strides = [math.prod(self.output.shape[axis + 1 :]) for axis in range(wrong.dim())]
+        strides = [math.prod(self._shape[axis + 1 :]) for axis in range(wrong.dim())]
         self._first = min(self._first, sum(place * stride for place, stride in zip(first, strides)))
         for axis in range(wrong.dim()):
             hit = wrong.movedim(axis, 0).reshape(wrong.shape[axis], -1).any(1).nonzero()
@@ -84,27 +90,90 @@ class Grade:
                 self._box.append([low, high])
             self._box[axis] = [min(low, self._box[axis][0]), max(high, self._box[axis][1])]
 
-    def _remember_worst(self, expected: Any, ratio: Any, dim: int, start: int, spread: Any) -> None:
-        allowed = self.allowance.of(scale_of(expected), spread)
-        spots: list[Any] = []
-        for flat in ratio.reshape(-1).topk(min(_SPOTS, ratio.numel())).indices.tolist():
+    def _remember_worst(self, expected: Any, bound: Any, ratio: Any, dim: int, start: int) -> None:
+        worst = ratio.reshape(-1).topk(min(_SPOTS, ratio.numel())).indices.tolist()
+        self.worst_place = _unravel(worst[0], ratio.shape, dim, start)
+        spots = []
+        for flat in worst:
             here = tuple(_unravel(flat, ratio.shape))
-            if not expected.is_complex() and (not spots or ratio[here] > FAULT_RATIO):
-                spots.append([_unravel(flat, ratio.shape, dim, start), float(expected[here]), float(allowed[here])])
-        absolute = (allowed - self.allowance.relative * expected.abs()).nan_to_num_(0.0, 0.0, 0.0)
-        self.worst = {"spots": spots, "rtol": self.allowance.relative, "atol": float(absolute.max())}
+            if ratio[here] > 1 and not expected.is_complex():
+                spots.append((_unravel(flat, ratio.shape, dim, start), float(expected[here]), float(bound[here])))
+        absolute = (bound - self.allowance.relative * expected.abs()).nan_to_num_(0.0, 0.0, 0.0)
+        self._about_worst = {"spots": spots, "rtol": self.allowance.relative, "atol": float(absolute.max())}
 
-    def _draw(self, got: Any, expected: Any, ratio: Any, dim: int, peak: float) -> None:
-        assert self._strips is not None
+    def verdict(self, scatters: bool) -> Verdict:
+        """With `scatters`, the operator adds many values into a few places, and leaves the rest alone."""
+        verdict: Verdict = {"output": self.key, "worst_ratio": min(self.ratio, 1e30), "error": self._error}
+        if not self.is_wrong:
+            verdict["kind"] = "right"
+            worst = f"worst error: {self.ratio:.2g} of what is allowed"
+            verdict["summary"] = f"all {self._shape.numel():,} values are right ({worst})"
+        elif self._is_narrow_drift():
+            verdict["kind"] = "rough"
+            verdict["summary"] = f"off by up to {_percent(self._error)}, {self.ratio:.1f} times what is allowed"
+        else:
+            verdict["kind"] = "lost precision" if self._is_lost_precision(scatters) else "wrong result"
+            verdict["summary"] = self._how_wrong() + self._where_wrong()
+        verdict.update(self._about_worst)
+        verdict.update(self._sketch.pictures() if self._sketch else {})
+        return verdict
+
+    def _could_be_rounding(self) -> bool:
+        """Rounding leaves every value written and finite, and few of them zero."""
+        counts = self._counts
+        spoilt = counts["nan"] or counts["infinite"] or counts["unwritten"] or counts["zero"] > 0.2 * counts["wrong"]
+        return bool(self.allowance.relative) and not spoilt
+
+    def _is_mild(self) -> bool:
+        return self._counts["gross"] <= 0.05 * self._counts["loose"]
+
+    def _is_narrow_drift(self) -> bool:
+        return self.allowance.may_drift and self.ratio <= _MOST_DRIFT and self._could_be_rounding() and self._is_mild()
+
+    def _is_lost_precision(self, scatters: bool) -> bool:
+        """Rounding touches most values, and is either mild or a sum that stopped growing."""
+        counts = self._counts
+        stalled = counts["shrunk"] >= 0.9 * counts["wrong"] and (scatters or self.allowance.terms >= 64)
+        widespread = scatters or counts["loose"] >= 0.1 * counts["nonzero"]
+        return self._could_be_rounding() and widespread and (self._is_mild() or stalled)
+
+    def _how_wrong(self) -> str:
+        counts, total = self._counts, self._shape.numel()
+        parts = [f"{counts['wrong']:,} of {total:,} values are wrong" if total > 1 else "the value is wrong"]
+        parts += [f"by up to {_percent(self._error)}"] if self._error else []
+        parts += [f"{counts[name]:,} of them {word}" for name, word in _CLASSES.items() if counts[name]]
+        return ", ".join(parts)
+
+    def _where_wrong(self) -> str:
+        spans = [
+            ":" if high - low + 1 == size else f"{low}" if low == high else f"{low}:{high + 1}"
+            for (low, high), size in zip(self._box, self._shape)
+        ]
+        name = self.key + (f"[{', '.join(spans)}]" if set(spans) - {":"} else "")
+        where = "" if name == "result" else f", in {name}"
+        if self._first >= 2**16 and math.log2(self._first).is_integer():  # a hint of an offset that overflows
+            where += f", from element 2^{math.log2(self._first):.0f} on"
+        return where
+
+
+class _Sketch:
+    """Small pictures of an output, its reference and their difference, drawn in strips as the pieces come."""
+
+    def __init__(self, shape: Any) -> None:
+        self._shape = shape
+        self._strips: list[list[Any]] = []
+        self._across = False  # whether the strips are columns
+
+    def add(self, got: Any, expected: Any, ratio: Any, dim: int, is_worst: bool) -> None:
         parts = [(part.abs() if part.is_complex() else part).double() for part in (got, expected, ratio)]
         parts[2] = (parts[0] - parts[1]).abs().masked_fill_(ratio == 0, 0)
         if got.dim() > 3:  # a stack of images: show the worst one
-            if peak <= self.ratio and self._strips:
+            if self._strips and not is_worst:
                 return
             plane = int(ratio.flatten(-2).amax(-1).argmax())
             parts, share, self._strips = [part.flatten(0, -3)[plane] for part in parts], 1.0, []
         else:
-            share = got.numel() / self.output.numel()
+            share = got.numel() / self._shape.numel()
             whole_rows = got.dim() > 1 and dim < got.dim() - 1
             parts = [part.reshape(-1, got.shape[-1]) if whole_rows else part.reshape(-1, 1) for part in parts]
             if got.dim() > 1 and not whole_rows:
@@ -115,53 +184,15 @@ class Grade:
         self._strips.append([part.float().cpu() for part in (*(p[picks[0]][:, picks[1]] for p in parts[:2]), peaks)])
         self._across = got.dim() in (2, 3) and dim == got.dim() - 1
 
-    def _pictures(self) -> dict[str, Any]:
-        if not self._strips:
-            return {}
+    def pictures(self) -> Verdict:
         images = [torch.cat(strips) for strips in zip(*self._strips)]
-        shape = self.output.shape
+        shape = self._shape
         if len(shape) > 3:
             extent = [shape[-1], shape[-2]]
         else:
-            extent = [shape[-1], math.prod(shape[:-1])] if len(shape) > 1 else [1, self.output.numel()]
-        images = [(image.T if self._across else image).tolist() for image in images]
-        return {**dict(zip(("picture", "reference", "difference"), images)), "extent": extent}
-
-    def _is_lost_precision(self, scatters: bool) -> bool:
-        """Rounding touches most values, leaves none unwritten, and is either small or a sum that stopped growing."""
-        counts = self._counts
-        if not self.allowance.relative or counts["nan"] or counts["zero"] > 0.2 * counts["wrong"]:
-            return False
-        stalled = counts["shrunk"] >= 0.9 * counts["wrong"] and (scatters or self.allowance.terms >= 64)
-        small = counts["gross"] <= 0.05 * counts["loose"]
-        return (scatters or counts["loose"] >= 0.1 * counts["nonzero"]) and (small or stalled)
-
-    def _is_narrow_drift(self) -> bool:
-        counts, narrow = self._counts, self.allowance.narrow
-        mild = counts["gross"] <= 0.05 * counts["loose"] and not counts["nan"]
-        return narrow and mild and self.ratio <= _NARROW_DRIFT_RATIO and counts["zero"] <= 0.2 * counts["wrong"]
-
-    def verdict(self, scatters: bool) -> dict[str, Any]:
-        counts, total = self._counts, self.output.numel()
-        kind, summary = "right", f"all {total:,} values are right (worst error: {self.ratio:.2g} of what is allowed)"
-        if self.ratio > FAULT_RATIO and not self._is_narrow_drift():
-            kind = "lost precision" if self._is_lost_precision(scatters) else "wrong result"
-            summary = f"{counts['wrong']:,} of {total:,} values are wrong" if total > 1 else "the value is wrong"
-            summary += f", by up to {_percent(self.error)}" if self.error else ""
-            for name, words in (("nan", "NaN or infinite"), ("zero", "zero")):
-                summary += f", {counts[name]:,} of them {words}" if counts[name] else ""
-            spans = [
-                ":" if high - low + 1 == size else f"{low}" if low == high else f"{low}:{high + 1}"
-                for (low, high), size in zip(self._box, self.output.shape)
-            ]
-            if set(spans) - {":"} or self.key != "result":
-                summary += f", in {self.key}" + (f"[{', '.join(spans)}]" if set(spans) - {":"} else "")
-            if self._first >= 2**16 and math.log2(self._first).is_integer():  # a hint of an offset that overflows
-                summary += f", from element 2^{math.log2(self._first):.0f} on"
-        elif self.ratio > 1:
-            kind, summary = "rough", f"off by up to {_percent(self.error)}, {self.ratio:.1f} times what is allowed"
-        facts = {"kind": kind, "summary": summary, "output": self.key, "worst_ratio": min(self.ratio, 1e30)}
-        return {**facts, "error": self.error, **self.worst, **self._pictures()}
+            extent = [shape[-1], math.prod(shape[:-1])] if len(shape) > 1 else [1, self._shape.numel()]
+        picture, reference, difference = ((image.T if self._across else image).tolist() for image in images)
+        return {"picture": picture, "reference": reference, "difference": difference, "extent": extent}
 
 
 def _unravel(flat: int, shape: Any, dim: int = 0, start: int = 0) -> list[int]:
@@ -170,10 +201,6 @@ def _unravel(flat: int, shape: Any, dim: int = 0, start: int = 0) -> list[int]:
 
 
 def _percent(share: float) -> str:
-    return (
-        f"{float(f'{share:.2g}'):,g} times their size"
-        if share >= 10
-        else f"{share:.0%}"
-        if share >= 0.1
-        else f"{share * 100:.2g}%"
-    )
+    if share >= 10:
+        return f"{float(f'{share:.2g}'):,g} times their size"
+    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from casebook.worker.emulators import own_emulator, take_activity
+from casebook.worker.hunt.messages import OperatorCounts
 
 ON_CPU = "it ran on the CPU, not on AMD's kernels"
 
@@ -15,7 +15,7 @@ class Ledger:
         self.emulated = own_emulator() is not None
         self._on_amd: Counter[tuple[str, str]] = Counter()
         self._on_cpu: Counter[str] = Counter()
-        self._lacks: dict[str, None] = {}
+        self.lacks: dict[str, None] = {}
 
     def enter(self) -> str:
         """Count what has run since the last entry. Returns why that work cannot be judged, or nothing."""
@@ -24,7 +24,7 @@ class Ledger:
         for operator, libraries in activity["on_amd"].items():
             self._on_amd.update({(operator, library): calls for library, calls in libraries.items()})
         self._on_cpu.update(activity["on_cpu"])
-        self._lacks.update(dict.fromkeys(activity["lacks"]))
+        self.lacks.update(dict.fromkeys(activity["lacks"]))
         if activity["lacks"]:
             return f"the emulator lacks {', '.join(activity['lacks'])}"
         return "" if activity["on_amd"] else ON_CPU
@@ -32,9 +32,8 @@ class Ledger:
     def skip(self) -> None:
         take_activity()
 
-    def totals(self) -> dict[str, Any]:
+    def operators(self) -> OperatorCounts:
         on_amd: dict[str, dict[str, int]] = {}
         for (operator, library), calls in list(self._on_amd.items()):
             on_amd.setdefault(operator, {})[library] = calls
-        totals = {"operators": {"on_amd": on_amd, "on_cpu": dict(self._on_cpu)}, "lacks": list(self._lacks)}
-        return totals if self.emulated else {}
+        return {"on_amd": on_amd, "on_cpu": dict(self._on_cpu)}

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from casebook.worker.hunt.messages import Line, Place
+
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (sysconfig.get_paths()["stdlib"] + os.sep, _TORCH_FOLDER)
 
@@ -30,7 +32,7 @@ class Places:
             if line:
                 self._forward[self._next_node() - 1] = line
 
-    def here(self) -> dict[str, Any]:
+    def here(self) -> Place:
         # A GPU's backward pass runs in a thread of its own, while the script waits at its call of backward().
         waiting = sys._current_frames().get(threading.main_thread().ident or 0)
         line = self._own_line(sys._getframe()) or self._own_line(waiting)
@@ -48,7 +50,7 @@ class Places:
         start_up = os.path.basename(path) in ("sitecustomize.py", "usercustomize.py")
         return path == self._script or (os.path.isabs(path) and not installed and not start_up)
 
-    def _spell(self, line: tuple[str, int] | None) -> dict[str, str] | None:
+    def _spell(self, line: tuple[str, int] | None) -> Line | None:
         if not line:
             return None
         path, number = line

@@ -8,14 +8,18 @@ import os
 import runpy
 import sys
 import tempfile
-from typing import Any
+from typing import Any, TypedDict
 
+from casebook.worker.hunt.messages import Recipe, Variation, Verdict
 from casebook.worker.hunt.source import specs_of
 
 
-def replay_call(
-    recipe: dict[str, Any], variation: dict[str, Any], saved: str | None, folder: str, options: dict[str, Any]
-) -> Any:
+class Printed(TypedDict):
+    status: int
+    printed: str
+
+
+def replay_call(recipe: Recipe, variation: Variation, saved: str | None, folder: str, **options: Any) -> Verdict:
     from casebook.worker.hunt.referee import share_through
     from casebook.worker.hunt.replay import replay
 
@@ -23,7 +27,7 @@ def replay_call(
     return replay(recipe, variation, saved, **options)
 
 
-def cut_saved_inputs(recipe: dict[str, Any], sizes: dict[str, int], saved: str) -> bytes:
+def cut_saved_inputs(recipe: Recipe, sizes: dict[str, int], saved: str) -> bytes:
     """The file of the script's tensors, with no more of them than these sizes need."""
     import torch
 
@@ -38,7 +42,7 @@ def cut_saved_inputs(recipe: dict[str, Any], sizes: dict[str, int], saved: str) 
     return stored.getvalue()
 
 
-def run_reproducer(files: dict[str, bytes], device: str) -> dict[str, Any]:
+def run_reproducer(files: dict[str, bytes], device: str) -> Printed:
     """Run the first of these files as its reader would."""
     printed = io.StringIO()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(printed):

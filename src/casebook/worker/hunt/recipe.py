@@ -15,6 +15,7 @@ import torch
 
 from casebook.worker.hunt.axes import Axes, axes_of
 from casebook.worker.hunt.call import Call, Uncheckable, tensors_in
+from casebook.worker.hunt.messages import Argument, ForwardCall, Recipe, TensorSpec
 from casebook.worker.hunt.reference import formula_for, wide_settings
 
 _RESERVED = {"result", "expected", "error", "forward", "exact", "strided", "min", "max", "saved", "window", "wrong"}
@@ -66,7 +67,7 @@ def current_settings() -> dict[str, str]:
     return lines
 
 
-def describe(call: Call, first_settings: dict[str, str]) -> dict[str, Any]:
+def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
     axes = axes_of(call)
     tensors = [tensor for _, tensor in call.tensors()]
     floats = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
@@ -80,7 +81,7 @@ def describe(call: Call, first_settings: dict[str, str]) -> dict[str, Any]:
     for name, value in call.arguments.items():
         variable = "x" if name == "self" else name
         variable += "_" * (variable in _RESERVED or variable in axes.sizes or keyword.iskeyword(variable))
-        entry: dict[str, Any] = {"name": name, "variable": variable, "keyword": name not in call.positional}
+        entry: Argument = {"name": name, "variable": variable, "keyword": name not in call.positional}
         if name == "weight_buf":  # the same weights once more, which the operator can gather for itself
             entry["code"] = "None"
         elif isinstance(value, torch.Tensor):
@@ -119,7 +120,7 @@ def _blas_library() -> list[str]:
     return [] if usual else [f"torch.backends.cuda.preferred_blas_library({name!r})"]
 
 
-def _forward(call: Call, arguments: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _forward(call: Call, arguments: list[Argument]) -> ForwardCall | None:
     forward = call.family[: -len("_backward")]
     found = next((parts for name, parts in _FORWARD.items() if re.fullmatch(f"{name}_backward", call.family)), None)
     if not found:
@@ -159,7 +160,7 @@ def _code(value: Any, labels: Any, main_type: Any) -> str:
     raise Uncheckable(f"it takes a {type(value).__name__}")
 
 
-def _tensor(name: str, tensor: Any, axes: Axes, device: Any) -> dict[str, Any]:
+def _tensor(name: str, tensor: Any, axes: Axes, device: Any) -> TensorSpec:
     labels = axes.labels.get(name) or [None] * tensor.dim()
     dims = [label or str(size) for label, size in zip(labels, tensor.shape)]
     expanded = [place for place in range(tensor.dim()) if tensor.stride(place) == 0 and tensor.shape[place] > 1]
@@ -197,7 +198,7 @@ def _layout(tensor: Any, dims: list[str], expanded: list[int]) -> Any:
     return None if in_order is not False and in_order.is_contiguous() else {"strides": strides, "offset": offset}
 
 
-def _values(tensor: Any) -> dict[str, Any]:
+def _values(tensor: Any) -> dict[str, float]:
     """Round figures of a sample, which is all that random stand-ins need."""
     if not tensor.numel() or tensor.is_complex():
         return {"low": -1.0, "high": 1.0, "mean": 0.0, "deviation": 1.0, "common": 1.0}

@@ -3,49 +3,57 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import dataclasses
 import functools
-import io
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import time
 import warnings
-from typing import IO, Any
+from typing import IO, Any, Iterator, NamedTuple
 
 import torch
 
+from casebook.worker import wire
 from casebook.worker.bootstrap import line_running
-from casebook.worker.hunt.call import Call, Uncheckable, unobserved
-from casebook.worker.hunt.judging import allowances_for, judge
-from casebook.worker.hunt.replacements import has_replaced_kernels, replaced_functions
+from casebook.worker.hunt.allowance import Allowance, allowances_for
+from casebook.worker.hunt.call import Call, Outputs, Uncheckable, unobserved
+from casebook.worker.hunt.judging import judge
+from casebook.worker.hunt.messages import Verdict
+from casebook.worker.hunt.replacements import is_torch_altered
 
 _IDLE_SECONDS = 120
 _address: str | None = None
 
 
-def verdict_on(call: Call, outputs: dict[str, Any], pictures: bool = False) -> dict[str, Any]:
+class _Connection(NamedTuple):
+    requests: IO[bytes]
+    replies: Iterator[Any]
+
+
+def verdict_on(call: Call, outputs: Outputs, pictures: bool = False) -> Verdict:
     """Raises Uncheckable, with the reason."""
     with unobserved():
-        if not (has_replaced_kernels() or replaced_functions()):
+        if not is_torch_altered():
             return _judge(call, outputs, pictures)
-        allowances = allowances_for(call, outputs)  # these depend on this process's device and settings
-        plain = call.map(lambda _, tensor: tensor.detach().cpu())
-        moved = {key: output.detach().cpu() for key, output in outputs.items()}
-        try:
-            requests, replies = _second_python()
-            _send(requests, (call.name, *plain.split_arguments(), moved, pictures, allowances))
-            reply = _receive(replies)
-        except (OSError, EOFError):
-            _second_python.cache_clear()
-            raise Uncheckable("the Python that makes references went away") from None
-    if isinstance(reply, str):
-        raise Uncheckable(reply)
+        args, kwargs = call.split_arguments()
+        allowances = {key: dataclasses.asdict(allowed) for key, allowed in allowances_for(call, outputs).items()}
+        request = _pack([call.name, args, kwargs, outputs, pictures, allowances])
+    try:
+        connection = _second_python()
+        wire.send(connection.requests.fileno(), request)
+        reply: Verdict = next(connection.replies)
+    except (OSError, StopIteration):
+        _second_python.cache_clear()
+        raise Uncheckable("the Python that makes references went away") from None
+    if "skip" in reply:
+        raise Uncheckable(reply["skip"])
     return reply
 
 
-def _judge(call: Call, outputs: dict[str, Any], pictures: bool, allowances: Any = None) -> dict[str, Any]:
+def _judge(call: Call, outputs: Outputs, pictures: bool, allowances: dict[str, Allowance] | None = None) -> Verdict:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -66,18 +74,17 @@ def share_through(folder: str) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _second_python() -> tuple[Any, Any]:
-    """The streams to it and from it."""
+def _second_python() -> _Connection:
     if not _address:
         return _start()
     connection = socket.socket(socket.AF_UNIX)
     if connection.connect_ex(_address):
         _start()
         connection.connect(_address)
-    return connection.makefile("wb"), connection.makefile("rb")
+    return _Connection(connection.makefile("wb"), wire.receive(connection.makefile("rb")))
 
 
-def _start() -> tuple[Any, Any]:
+def _start() -> _Connection:
     # -S leaves out sitecustomize and .pth files, so the search path is handed over.
     command = [sys.executable, "-S", "-c", "exec(input())"]
     pipe, shared = subprocess.PIPE, bool(_address)
@@ -90,67 +97,74 @@ def _start() -> tuple[Any, Any]:
     assert process.stdin and process.stdout
     process.stdin.write(f"import sys; sys.path[:] = {sys.path!a}; ".encode("ascii") + line_running(sources, statements))
     process.stdin.flush()
-    _receive(process.stdout)  # input() buffers, so send nothing more until it is ready
-    return process.stdin, process.stdout
+    replies = wire.receive(process.stdout)
+    next(replies)  # input() buffers, so send nothing more until it is ready
+    return _Connection(process.stdin, replies)
 
 
 def serve(requests: int, replies: int, address: str | None) -> None:
-    with os.fdopen(requests, "rb") as incoming, os.fdopen(replies, "wb") as outgoing:
-        if not address:
-            _send(outgoing, "ready")
-            return _answer(incoming, outgoing)
-        listener = socket.socket(socket.AF_UNIX)
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(address)
-        listener.bind(address)
-        listener.listen()
-        listener.settimeout(1)
-        _send(outgoing, "ready")
+    if not address:
+        wire.send(replies, "ready")
+        _answer(os.fdopen(requests, "rb"), replies)
+        return
+    listener = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(address)
+    listener.bind(address)
+    listener.listen()
+    listener.settimeout(1)
+    wire.send(replies, "ready")
     idle_since = time.monotonic()
     while os.path.exists(address) and time.monotonic() - idle_since < _IDLE_SECONDS:
         with contextlib.suppress(OSError), listener.accept()[0] as connection:
-            _answer(connection.makefile("rb"), connection.makefile("wb"))
+            _answer(connection.makefile("rb"), connection.fileno())
             idle_since = time.monotonic()
-    return None
 
 
-def _answer(incoming: Any, outgoing: Any) -> None:
-    with contextlib.suppress(EOFError, pickle.UnpicklingError), torch.no_grad():  # until the worker has gone
-        while True:
-            name, args, kwargs, outputs, pictures, allowances = _receive(incoming)
-            try:
-                _send(outgoing, _judge(Call(name, args, kwargs), outputs, pictures, allowances))
-            except Uncheckable as reason:
-                _send(outgoing, str(reason))
+def _answer(requests: IO[bytes], replies: int) -> None:
+    """Until the worker has gone."""
+    for request in wire.receive(requests):
+        name, args, kwargs, outputs, pictures, allowances = _unpack(request)
+        allowances = {key: Allowance(**fields) for key, fields in allowances.items()}
+        try:
+            with torch.no_grad():
+                wire.send(replies, _judge(Call(name, args, kwargs), outputs, pictures, allowances))
+        except Uncheckable as reason:
+            wire.send(replies, {"skip": str(reason)})
 
 
-class _Pickler(pickle.Pickler):
-    """Both ends are processes of one hunt on one machine, so pickles may pass here. Tensors go as their bytes."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            stored = io.BytesIO()
-            torch.save(value, stored)
-            return _load_tensor, (stored.getvalue(),)
-        if isinstance(value, (torch.memory_format, torch.layout)):
-            return _torch_constant, (str(value).split(".")[1],)
-        return NotImplemented
-
-
-def _load_tensor(stored: bytes) -> Any:
-    return torch.load(io.BytesIO(stored))
-
-
-def _torch_constant(name: str) -> Any:
-    return getattr(torch, name)
+def _pack(value: Any) -> Any:
+    """As plain data. A tensor goes as its memory: the stack may lack NumPy, and torch's own copying is in doubt."""
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu().resolve_conj().resolve_neg()
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+        memory = bytes((ctypes.c_char * length).from_address(tensor.data_ptr())) if length else b""
+        return {"__tensor__": [memory, _pack(tensor.dtype), list(tensor.shape), tensor.stride()]}
+    if isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):
+        return {"__torch__": str(value).split(".")[1]}
+    if isinstance(value, torch.device):
+        return {"__device__": str(value)}
+    if isinstance(value, complex):
+        return {"__complex__": [value.real, value.imag]}
+    if isinstance(value, dict):
+        return {key: _pack(item) for key, item in value.items()}
+    return [_pack(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def _send(stream: IO[bytes], message: Any) -> None:
-    body = io.BytesIO()
-    _Pickler(body, 4).dump(message)
-    stream.write(body.getbuffer())
-    stream.flush()
-
-
-def _receive(stream: IO[bytes]) -> Any:
-    return pickle.load(stream)
+def _unpack(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unpack(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "__tensor__" in value:
+        memory, dtype, shape, strides = _unpack(value["__tensor__"])
+        flat = torch.frombuffer(bytearray(memory), dtype=dtype) if memory else torch.empty(0, dtype=dtype)
+        return flat.as_strided(shape, strides)
+    if "__torch__" in value:
+        return getattr(torch, value["__torch__"])
+    if "__device__" in value:
+        return torch.device(value["__device__"])
+    if "__complex__" in value:
+        return complex(*value["__complex__"])
+    return {key: _unpack(item) for key, item in value.items()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from casebook.worker.hunt import formulas
-from casebook.worker.hunt.call import Call, Uncheckable
+from casebook.worker.hunt.call import Call, Outputs, Uncheckable
 
 RANDOM = "its result is random"
 _NO_ARITHMETIC = re.compile(
@@ -101,7 +101,7 @@ def wide_settings(call: Call, device: Any, wide: bool = True) -> dict[str, Any]:
     return changes
 
 
-def evaluate(call: Call) -> dict[str, Any]:
+def evaluate(call: Call) -> Outputs:
     """The outputs that can be compared, for a call whose arguments are already copies."""
     formula = formula_for(call.family)
     outputs = call.outputs(formula(**call.arguments)) if formula else call.run()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import re
 import types
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.library
@@ -18,16 +19,18 @@ _NAMESPACES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.linalg", "
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _EMULATOR_FOLDER = os.path.join("casebook", "emulator", "")  # its functions stand for a GPU build's own
 _REAL_KERNEL = re.compile(r"aten/.*/(CPU|CUDA|Autograd\w*|Autocast\w*|Composite\w+|BackendSelect|ADInplaceOrView|)")
-_seen = (0, False)
+_replaced_later: set[str] = set()
 
 
-def has_replaced_kernels() -> bool:
+def _has_replaced_kernels() -> bool:
     """Whether torch.library has put Python code in the place of one of torch's own kernels."""
-    global _seen
-    registered = getattr(torch.library, "_impls", ())
-    if len(registered) != _seen[0]:
-        _seen = len(registered), any(_REAL_KERNEL.fullmatch(key) and not _is_torchs_own(key) for key in registered)
-    return _seen[1]
+    return _any_is_foreign(len(getattr(torch.library, "_impls", ())))
+
+
+@functools.lru_cache(maxsize=1)
+def _any_is_foreign(registrations: int) -> bool:
+    """The count is only the cache's key."""
+    return any(_REAL_KERNEL.fullmatch(key) and not _is_torchs_own(key) for key in getattr(torch.library, "_impls", ()))
 
 
 def _is_torchs_own(key: str) -> bool:
@@ -37,15 +40,58 @@ def _is_torchs_own(key: str) -> bool:
     return bool(backend and active) and _TORCH_FOLDER in active[0]
 
 
+def is_torch_altered() -> bool:
+    """Whether a reference that is made in this process might run code that is not torch's."""
+    return bool(_replaced_later or _has_replaced_kernels() or replaced_at_start())
+
+
 @functools.lru_cache(maxsize=None)
-def replaced_functions() -> list[str]:
+def replaced_at_start() -> list[str]:
     """The public functions that were no longer torch's own when this was first asked, before any script ran."""
+    return replaced_functions()
+
+
+def replaced_functions() -> list[str]:
     return [
         f"{namespace}.{name}"
         for namespace in _NAMESPACES
-        for name, value in list(vars(holder_of(namespace)).items())
-        if _is_foreign(value) and _is_an_operator(family_of(f"torch.{name}"))
+        for name, value in list(vars(_holder_of(namespace)).items())
+        if _replaces_an_operator(name, value)
     ]
+
+
+def wrap_replacements(wrap: Callable[[str, Any], Any]) -> None:
+    """Put `wrap(name, function)` in the place of each replaced function, now and whenever a module gets another."""
+
+    class Noticing(types.ModuleType):
+        def __setattr__(self, attribute: str, value: Any) -> None:
+            if _replaces_an_operator(attribute, value):
+                _replaced_later.add(f"{self.__name__}.{attribute}")
+                value = wrap(f"{self.__name__}.{attribute}", value)
+            super().__setattr__(attribute, value)
+
+        def __reduce__(self) -> Any:  # dill and cloudpickle know a module only by its exact type
+            return importlib.import_module, (self.__name__,)
+
+    for name in replaced_at_start():
+        namespace, _, attribute = name.rpartition(".")
+        setattr(_holder_of(namespace), attribute, wrap(name, resolve(name)))
+    for holder in map(_holder_of, _NAMESPACES):
+        if type(holder) is types.ModuleType:
+            holder.__class__ = Noticing
+
+
+def is_replaced_by_script(name: str) -> bool:
+    return name in _replaced_later
+
+
+def unwrapped_replacements() -> list[str]:
+    """Those that came unnoticed, as a method of Tensor does."""
+    return [name for name in replaced_functions() if name not in {*replaced_at_start(), *_replaced_later}]
+
+
+def _replaces_an_operator(attribute: str, value: Any) -> bool:
+    return _is_foreign(value) and _is_an_operator(family_of(f"torch.{attribute}"))
 
 
 def _is_an_operator(family: str) -> bool:
@@ -56,7 +102,7 @@ def _is_an_operator(family: str) -> bool:
     return False
 
 
-def holder_of(namespace: str) -> Any:
+def _holder_of(namespace: str) -> Any:
     return torch if namespace == "torch" else resolve(namespace)
 
 

@@ -22,16 +22,36 @@ import threading
 import time
 import traceback
 import types
-from typing import Any
+from typing import Any, Callable, TypedDict
 
+from casebook.worker.hunt.messages import Note
 from casebook.worker.probe import report
 from casebook.worker.text import decode_python
 
 _BEAT_SECONDS = 0.25
-_SLOTS = struct.Struct("2q")  # the kind of call that is running, and the one that is being checked
+_SLOTS = struct.Struct("2q")  # the group of calls that is running, and the one that is being checked
 
 
-def open_session(script: str, digest: str) -> dict[str, Any]:
+class Opened(TypedDict):
+    folder: str
+    shared: bool
+
+
+class LastWords(TypedDict):
+    output: str
+    running: int
+    checking: int
+
+
+class ScriptEnd(TypedDict, total=False):
+    skip: str  # why it could not be watched
+    exit_status: int
+    error: str  # what it raised
+    line: int | None  # where in the script
+    raised_in: int | None  # the group of the call that raised it
+
+
+def open_session(script: str, digest: str) -> Opened:
     """Make the scratch folder, and say whether this machine has the very same script at that path."""
     shared = False
     with contextlib.suppress(OSError), open(script, "rb") as file:
@@ -43,7 +63,7 @@ def open_session(script: str, digest: str) -> dict[str, Any]:
     return {"folder": folder, "shared": shared}
 
 
-def last_words(folder: str, start: int) -> dict[str, Any]:
+def last_words(folder: str, start: int) -> LastWords:
     """What was printed from `start` on, and the calls that were running and being checked."""
     with open(os.path.join(folder, "output"), "rb") as output, open(os.path.join(folder, "running"), "rb") as slots:
         output.seek(max(start, output.seek(0, os.SEEK_END) - 2**20))
@@ -64,7 +84,7 @@ def watch_script(
     seconds: float,
     seconds_after_fault: float,
     device: str,
-) -> dict[str, Any]:
+) -> ScriptEnd:
     """`files` are the script and its modules, by their paths from its folder, where this machine does not have them."""
     if not importlib.util.find_spec("torch"):
         return {"skip": "the stack has no torch"}
@@ -90,7 +110,7 @@ def watch_script(
 
     lock = threading.Lock()
 
-    def tell(note: dict[str, Any]) -> None:
+    def tell(note: Note) -> None:
         with lock:
             report(note)
 
@@ -102,13 +122,13 @@ def watch_script(
     beat = threading.Thread(target=_beat, args=(watch, folder, tell, done, seconds, seconds_after_fault), daemon=True)
     beat.start()
     with watch:
-        ending = _run_as_main(script, arguments)
+        ending, error = _run_as_main(script, arguments)
     done.set()
     beat.join()
     watch.ledger.enter()
-    tell({"tally": watch.tally()})
-    error = ending.pop("exception", None)
-    return {**ending, "raised_in": watch.raised[1] if watch.raised and watch.raised[0] is error else None}
+    tell({"tally": watch.tally(final=True)})
+    ending["raised_in"] = watch.raised[1] if watch.raised and watch.raised[0] is error else None
+    return ending
 
 
 def _unpack(files: dict[str, bytes], folder: str) -> str:
@@ -120,7 +140,9 @@ def _unpack(files: dict[str, bytes], folder: str) -> str:
     return paths[0]
 
 
-def _beat(watch: Any, folder: str, tell: Any, done: threading.Event, seconds: float, after_fault: float) -> None:
+def _beat(
+    watch: Any, folder: str, tell: Callable[[Note], None], done: threading.Event, seconds: float, after_fault: float
+) -> None:
     """Pass on the script's output and the count so far, and end the script when its time is up."""
     started, decoder = time.monotonic(), codecs.getincrementaldecoder("utf-8")("replace")
     with open(os.path.join(folder, "output"), "rb") as output:
@@ -133,13 +155,14 @@ def _beat(watch: Any, folder: str, tell: Any, done: threading.Event, seconds: fl
                 os._exit(0)
 
 
-def _run_as_main(script: str, arguments: list[str]) -> dict[str, Any]:
+def _run_as_main(script: str, arguments: list[str]) -> tuple[ScriptEnd, BaseException | None]:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = script
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     process = os.getpid()
-    ending: dict[str, Any] = {"exit_status": 0}
+    ending: ScriptEnd = {"exit_status": 0}
+    raised = None
     try:
         with open(script, "rb") as file:
             source = decode_python(file.read())
@@ -150,14 +173,14 @@ def _run_as_main(script: str, arguments: list[str]) -> dict[str, Any]:
             print(end.code, file=sys.stderr)
         ending = {"exit_status": end.code if isinstance(end.code, int) else int(end.code is not None)}
     except BaseException as error:
-        ending = {"exit_status": 1, "exception": error, **_explain(error, script)}
+        ending, raised = _explain(error, script), error
     if os.getpid() != process:  # a child that the script forked has no link of its own
         os._exit(ending["exit_status"])
     _finish(main)
-    return ending
+    return ending, raised
 
 
-def _explain(error: BaseException, script: str) -> dict[str, Any]:
+def _explain(error: BaseException, script: str) -> ScriptEnd:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("casebook.")
     ]
@@ -165,7 +188,7 @@ def _explain(error: BaseException, script: str) -> dict[str, Any]:
     print("Traceback (most recent call last):\n", *traceback.format_list(frames), said, sep="", end="", file=sys.stderr)
     own = [frame.lineno for frame in frames if frame.filename == script] or [getattr(error, "lineno", None)]
     message = error.msg if isinstance(error, SyntaxError) else error
-    return {"error": f"{type(error).__name__}: {message}"[:2000], "line": own[-1]}
+    return {"exit_status": 1, "error": f"{type(error).__name__}: {message}"[:2000], "line": own[-1]}
 
 
 def _finish(main: Any) -> None:

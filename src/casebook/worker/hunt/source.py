@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Iterable
+
+from casebook.worker.hunt.messages import Argument, Recipe, TensorSpec
 
 _STRIDED = [
     "def strided(values, strides, offset=0):",
@@ -13,7 +15,7 @@ _STRIDED = [
 _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
 
-def input_lines(recipe: dict[str, Any], values: str = "random", portable: bool = False) -> list[str]:
+def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) -> list[str]:
     """Lines that make each tensor argument, given `torch`, `device`, `dtype` and a variable for each axis.
 
     `values` is "random", "normal", "constant" or "saved". With `portable`, a seed gives the same numbers on any device.
@@ -25,37 +27,37 @@ def input_lines(recipe: dict[str, Any], values: str = "random", portable: bool =
         if "code" in entry or entry["name"] in forward["makes"]:
             continue
         made = [
-            spec and _tensor(recipe, spec, f"{entry['name']}{index}", values, portable)
+            _tensor(recipe, spec, f"{entry['name']}{index}", values, portable) if spec else "None"
             for index, spec in enumerate(specs_of(entry))
         ]
-        code = made[0] if "tensor" in entry else f"[{', '.join(map(str, made))}]"
+        code = made[0] if "tensor" in entry else f"[{', '.join(made)}]"
         (late if "forward.shape" in code else early).append(f"{entry['variable']} = {code}")
     lines = [*early, *filter(None, [forward["line"]]), *late]
     return [*_STRIDED, *lines] if any("strided(" in line for line in lines) else lines
 
 
-def specs_of(entry: dict[str, Any]) -> list[Any]:
+def specs_of(entry: Argument) -> list[TensorSpec | None]:
     return [entry["tensor"]] if "tensor" in entry else entry.get("tensors", [])
 
 
-def setting_lines(recipe: dict[str, Any], more: Any = ()) -> list[str]:
+def setting_lines(recipe: Recipe, more: Iterable[str] = ()) -> list[str]:
     lines = [*recipe["settings"], *more]
     return ["import os", *lines] if any(line.startswith("os.") for line in lines) else lines
 
 
-def word_for(recipe: dict[str, Any], entry: dict[str, Any]) -> str:
+def word_for(recipe: Recipe, entry: Argument) -> str:
     """An argument as it stands in the call."""
     made = recipe["forward"] and entry["name"] in recipe["forward"]["makes"]
     return str(entry["name"] if made else entry.get("code", entry["variable"]))
 
 
-def return_line(recipe: dict[str, Any]) -> str:
+def return_line(recipe: Recipe) -> str:
     args = [word_for(recipe, entry) for entry in recipe["arguments"] if not entry["keyword"]]
     kwargs = [f'"{entry["name"]}": {word_for(recipe, entry)}' for entry in recipe["arguments"] if entry["keyword"]]
     return f"return [{', '.join(args)}], {{{', '.join(kwargs)}}}"
 
 
-def _tensor(recipe: dict[str, Any], spec: dict[str, Any], key: str, values: str, portable: bool) -> str:
+def _tensor(recipe: Recipe, spec: TensorSpec, key: str, values: str, portable: bool) -> str:
     expanded = spec["expanded"]
     dims = ["1" if place in expanded else dim for place, dim in enumerate(spec["dims"])]
     inexact = "deviation" in spec["values"]
@@ -87,7 +89,7 @@ def _tensor(recipe: dict[str, Any], spec: dict[str, Any], key: str, values: str,
     return code + (f".expand({', '.join(spec['dims'])})" if expanded else "")
 
 
-def _fill(spec: dict[str, Any], values: str) -> str:
+def _fill(spec: TensorSpec, values: str) -> str:
     figures, limit = spec["values"], spec["limit"]
     low, high = figures["low"], figures["high"]
     if "deviation" not in figures:

@@ -1,0 +1,162 @@
+"""The plain data that a hunt sends between the stack and the book. It imports no torch, so both sides can use it."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+VerdictKind = Literal["right", "rough", "lost precision", "wrong result"]
+FAULTS = ("wrong result", "lost precision")
+
+
+class Verdict(TypedDict, total=False):
+    """On the worst output of one call."""
+
+    kind: VerdictKind
+    summary: str
+    output: str  # the expression that names it, such as "result[1]"
+    worst_ratio: float  # the largest error over its bound
+    error: float  # the largest error as a share of the right value
+    # Where values are wrong: the worst few as (place, right value, bound), and the bound as torch.isclose takes it.
+    spots: list[tuple[list[int], float, float]]
+    rtol: float
+    atol: float
+    # If pictures were asked for:
+    picture: list[list[float]]
+    reference: list[list[float]]
+    difference: list[list[float]]
+    extent: list[int]
+    # From a replay:
+    ok: bool
+    skip: str
+    seed: int
+    failures: int
+    runs: int
+
+
+class Strides(TypedDict):
+    strides: list[str]  # expressions of the axes
+    offset: int
+
+
+class TensorSpec(TypedDict):
+    dims: list[str]  # an axis, an expression or a number for each
+    dtype: str
+    on_device: bool
+    expanded: list[int]  # the dims whose stride is zero
+    layout: Literal["channels_last", "transposed"] | Strides | None
+    values: dict[str, float]  # "low", "high" and "common"; for real numbers also "mean" and "deviation"
+    limit: str | None  # the axis that its indices point into
+
+
+class Argument(TypedDict, total=False):
+    """It has one of `tensor`, `tensors` and `code`."""
+
+    name: str
+    variable: str
+    keyword: bool
+    tensor: TensorSpec
+    tensors: list[TensorSpec | None]
+    code: str
+    wide: str  # the code for the float64 reference, where that differs
+
+
+class ForwardCall(TypedDict):
+    """The line that makes those arguments of a backward operator which must fit each other."""
+
+    makes: list[str]
+    line: str
+
+
+class Recipe(TypedDict):
+    """How to make a call again at any size."""
+
+    name: str
+    family: str
+    sizes: dict[str, int]
+    cuts: dict[str, list[int]]  # as in `Axes`
+    dtype: str
+    device: str
+    shapes: list[list[int]]
+    arguments: list[Argument]
+    forward: ForwardCall | None
+    written: list[str]
+    formula: str | None  # the function in `formulas` that stands in for its float64 form
+    settings: list[str]  # lines of Python
+    inference: bool
+
+
+class Variation(TypedDict, total=False):
+    """What a replay changes in a recipe."""
+
+    sizes: dict[str, int]
+    dtype: str
+    values: str
+    layout: str
+    settings: list[str]
+    device: str
+    portable: bool
+
+
+class Line(TypedDict):
+    location: str
+    code: str
+
+
+class Place(TypedDict):
+    line: Line | None
+    forward: Line | None  # for a backward operator, the line whose gradient it computes
+
+
+class UncheckedOperator(TypedDict):
+    op: str
+    reason: str
+    calls: int  # zero if they were not counted
+
+
+class RoughOperator(TypedDict, total=False):
+    op: str
+    ratio: float
+    summary: str
+    location: str
+    code: str
+
+
+class OperatorCounts(TypedDict):
+    on_amd: dict[str, dict[str, int]]  # by operator, then by library
+    on_cpu: dict[str, int]
+
+
+class Tally(TypedDict, total=False):
+    """These are keys of the hunt's JSON."""
+
+    calls: int
+    checked: int
+    distinct: int
+    distinct_checked: int
+    checking_seconds: float
+    used_gpu: bool
+    unchecked: list[UncheckedOperator]
+    rough: list[RoughOperator]
+    # On an emulator:
+    operators: OperatorCounts
+    lacks: list[str]
+
+
+class Note(TypedDict, total=False):
+    """What the watch tells while the script runs."""
+
+    # The first call of a group, or a fault:
+    group: int
+    name: str
+    fault: Verdict
+    place: Place
+    recipe: Recipe
+    replaced: bool  # whether the script put its own function in the place of torch's
+    # What shows the latest fault, and where the script's tensors are if only they do:
+    values: str
+    saved: str | None
+    # Progress:
+    tally: Tally
+    output: str
+    read: int  # how many bytes of output have been passed on
+    stopped: Literal["after a fault", "timed out"]

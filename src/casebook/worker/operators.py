@@ -1,0 +1,81 @@
+"""Runs one of torch's operators alone, on inputs made for it, and judges it as `casebook hunt` does."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from typing import Any, Callable
+
+import torch
+
+from casebook.worker.hunt.call import Call, Outputs, Uncheckable, unobserved
+from casebook.worker.hunt.judging import before_running
+from casebook.worker.hunt.messages import FAULTS, Verdict
+from casebook.worker.hunt.referee import verdict_on
+
+# So few values may all be right by chance, as when a dropped row should have been zero anyway.
+_FEW_VALUES = 4096
+_SEEDS_FOR_FEW = 6
+
+
+def check_operator(
+    name: str,
+    make_inputs: Callable[[], Any],
+    seed: int = 0,
+    tries: int = 1,
+    *,
+    layout: str = "",
+    inference: bool = False,
+    pictures: bool = True,
+    seconds: float = 30.0,
+    same_seed: bool = False,
+) -> Verdict:
+    """The verdict on the operator `name`, whose arguments and keywords `make_inputs` returns, as a probe gives it.
+
+    It stops at the first of `tries` that fails. With `same_seed` it goes on, and counts the failures. A `layout`,
+    "contiguous" or "channels_last", replaces the inputs' own.
+    """
+    verdicts: list[Verdict] = []
+    deadline = math.inf
+    while len(verdicts) < tries and time.monotonic() < deadline:
+        this_seed = seed if same_seed else seed + len(verdicts)
+        torch.manual_seed(this_seed)
+        call = Call(name, *make_inputs())
+        if layout:
+            call = call.map(lambda _, tensor: _arranged(tensor, layout))
+        try:
+            with unobserved():
+                before = before_running(call)
+            with torch.inference_mode() if inference else contextlib.nullcontext():
+                outputs = call.run()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            verdict = verdict_on(before, outputs, pictures)
+        except Uncheckable as reason:
+            return {"skip": f"it ran, but {reason}"}
+        verdicts.append({**verdict, "ok": verdict["kind"] not in FAULTS, "seed": this_seed})
+        deadline = min(deadline, time.monotonic() + seconds)  # from now, as a first call also loads its kernels
+        _spoil(outputs)
+        if not same_seed:
+            if not verdicts[-1]["ok"]:
+                break
+            if min((output.numel() for output in outputs.values() if output.numel()), default=0) <= _FEW_VALUES:
+                small = all(tensor.numel() <= 16 * _FEW_VALUES for _, tensor in call.tensors())
+                tries = max(tries, _SEEDS_FOR_FEW if small else 1)
+        del call, before, outputs
+    failures = [verdict for verdict in verdicts if not verdict["ok"]]
+    return {**(failures or verdicts)[0], "failures": len(failures), "runs": len(verdicts)}
+
+
+def _arranged(tensor: Any, layout: str) -> Any:
+    last = layout == "channels_last" and tensor.dim() == 4
+    return tensor.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+def _spoil(outputs: Outputs) -> None:
+    """The next call gets this memory. Were the right answer still in it, a store that never happens would not show."""
+    with unobserved(), torch.inference_mode():
+        for output in outputs.values():
+            if output.is_floating_point() and 0 not in output.stride():
+                output.fill_(float("nan"))
