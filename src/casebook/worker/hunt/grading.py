@@ -13,7 +13,7 @@ from casebook.worker.hunt.messages import Verdict
 from casebook.worker.hunt.reference import is_inexact
 from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios
 
-# In fp16 and bf16, healthy kernels keep parts of some sums in the narrow type. Up to this many bounds, that is only noted.
+# Healthy kernels keep parts of some sums in fp16 or bf16. Up to this many bounds, their drift is only noted.
 _MOST_DRIFT = 4.0
 _PICTURE = 64  # cells a side: few enough that one wrong row is a visible line
 _SPOTS = 4
