@@ -7,19 +7,19 @@ from casebook.cases import Case
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
 from casebook.cases.standing import assess
-from casebook.hunt.faults import Fault
+from casebook.hunt.faults import Fault, KnownCase
 from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
 
 
-def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> dict[str, str] | None:
+def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> KnownCase | None:
     case = next((case for case in cases if _has_signature(fault, case)), None)
     if not case and fault.said:
         named = [name for entry, _ in messages_in(Text(fault.said), entries(cases)) for name in entry.cases]
         case = next((case for case in cases if case.name in named), None)
     if not case:
         return None
-    return {"case": case.name, "title": case.title, "workaround": case.workaround, "caveat": _caveat(case, stack)}
+    return KnownCase(case.name, case.title, case.workaround, _caveat(case, stack))
 
 
 def _caveat(case: Case, stack: StackFacts) -> str:
