@@ -46,6 +46,11 @@ def python_with(tmp_path):
 
 
 TINY_CASE = """\
+# ---
+# jupyter:
+#   kernelspec: {display_name: Python 3, language: python, name: python3}
+# ---
+
 # %% [markdown]
 # # A tiny case
 

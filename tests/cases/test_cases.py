@@ -4,6 +4,7 @@ import pytest
 
 from casebook import CasebookError
 from casebook.cases import all_cases, find_case
+from casebook.cases.parameters import read_notebook
 
 
 @pytest.mark.parametrize("settings", [b"rate = 0.1", b'title = "My model"', b"not TOML", b"\xe9"])
@@ -33,3 +34,7 @@ def test_a_mistake_in_a_real_cases_facts_is_still_named(project, monkeypatch):
 )
 def test_the_scope_of_the_large_batch_faults(name, arch, rocm, standing):
     assert find_case(name).standing(arch, rocm) == standing
+
+
+def test_every_notebook_names_a_kernel_for_plain_papermill():
+    assert {read_notebook(case).metadata.kernelspec.name for case in all_cases()} == {"python3"}

@@ -118,7 +118,7 @@ def test_bisect_finds_the_first_bad_release_and_steps_over_a_broken_one(casebook
 def test_a_notebook_runs_under_plain_papermill(project, quick_python):
     tools = Path(sys.executable).parent
     subprocess.run([tools / "jupytext", "--to", "ipynb", "one.py"], cwd=project / "notebooks", check=True)
-    parameters = ["-p", "size", "30", "-p", "python", quick_python(EDGE=20), "-k", "python3", "-l", "python"]
+    parameters = ["-p", "size", "30", "-p", "python", quick_python(EDGE=20)]
     subprocess.run([tools / "papermill", "notebooks/one.ipynb", "out.ipynb", *parameters], cwd=project, check=True)
     assert "fails at rows = 21" in (project / "out.ipynb").read_text()
 

@@ -1,5 +1,6 @@
 """The cases: each is a notebook `NAME.py`, with its facts in `NAME.toml` beside it."""
 
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -140,15 +141,24 @@ def all_cases() -> list[Case]:
 def _is_case(notebook: Path) -> bool:
     """Another project may keep a script and its settings in a `notebooks` folder too, but it opens no case."""
     try:
-        return notebook.with_suffix(".toml").is_file() and "open_case" in decode_text(notebook.read_bytes(), "ignore")
+        return notebook.with_suffix(".toml").is_file() and _opens_a_case(notebook)
     except OSError:
         return False
+
+
+def _opens_a_case(notebook: Path) -> bool:
+    return "open_case" in decode_text(notebook.read_bytes(), "ignore")
 
 
 def find_case(name_or_path: str) -> Case:
     if name_or_path.endswith(".py"):
         if not Path(name_or_path).is_file():
             raise CasebookError(f'There is no notebook "{name_or_path}".')
+        if not _opens_a_case(Path(name_or_path)):
+            raise CasebookError(
+                f"{name_or_path} is not a case, as it never calls open_case. "
+                f"To check a script of your own: casebook hunt {shlex.quote(name_or_path)}"
+            )
         return load_case(Path(name_or_path))
     cases = {case.name: case for case in all_cases()}
     if name_or_path not in cases:

@@ -19,3 +19,10 @@ Rocm = Annotated[
 Python = Annotated[str | None, typer.Option(metavar="CMD", help="The command that starts the stack's Python.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds runs.")]
 StacksFile = Annotated[Path | None, typer.Option("--stacks", metavar="FILE", help="A TOML file of named stacks.")]
+
+Accept = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of regressions that you live with.")]
+AllowDifferences = Annotated[
+    bool, typer.Option("--allow-differences", help="Exit 0 though the two sides did not test the same things.")
+]
+Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write Markdown, for a pull request.")]
+Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML, for CI.")]

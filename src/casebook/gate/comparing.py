@@ -9,7 +9,9 @@ from casebook.runs.store import Run
 
 ChangeStatus = Literal["regressed", "fixed", "moved", "not_compared", "unchanged"]
 Kind = ChangeStatus  # its name in release 0.1
-CaseState = dict[str, Boundary | None]  # each failing check with its edge, so empty for a healthy stack
+CaseState = dict[
+    str, Boundary | str | None
+]  # each failing check with its edge or how it ended, so empty for a healthy stack
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Change:
     check: str
     detail: str
     regression: bool = False  # also true of an edge that came nearer
+    is_gap: bool = False  # not compared, though the old run had an answer or the new one shows a fault
 
     @property
     def kind(self) -> ChangeStatus:
@@ -26,7 +29,8 @@ class Change:
         return self.status
 
     def as_json(self) -> dict[str, str | bool]:
-        return {"kind": self.status} | {name: value for name, value in vars(self).items() if name != "status"}
+        hidden = ("status", "is_gap")
+        return {"kind": self.status} | {name: value for name, value in vars(self).items() if name not in hidden}
 
 
 def compare_runs(old: Run, new: Run) -> list[Change]:
@@ -39,7 +43,9 @@ def compare_runs(old: Run, new: Run) -> list[Change]:
                 changes.append(_compare(before[check], after[check], old.cases[case], new.cases[case]))
             else:
                 side, only = ("old", before[check]) if check in before else ("new", after[check])
-                changes.append(Change("not_compared", case, check, f"only the {side} run has it ({only.verdict})"))
+                detail = f"only the {side} run has it ({only.verdict}: {only.reason})"
+                is_gap = _fails(only) is not None if side == "old" else only.verdict != "skipped" and not only.passed
+                changes.append(Change("not_compared", case, check, detail, is_gap=is_gap))
     return changes
 
 
@@ -64,7 +70,9 @@ def caveat(old: StackFacts, new: StackFacts) -> str | None:
 def state_of(record: CaseRecord) -> CaseState | None:
     """None if the case was not decided."""
     checks = _checks(record)
-    failing = {name: found.boundary for name, found in checks.items() if _fails(found)}
+    failing = {
+        name: found.stopped_by or found.boundary for name, found in checks.items() if _fails(found) or found.stopped_by
+    }
     undecided = any(found.verdict == "inconclusive" and _fails(found) is None for found in checks.values())
     return failing or (None if undecided or all(_fails(found) is None for found in checks.values()) else {})
 
@@ -108,21 +116,25 @@ def _checks(record: CaseRecord | None) -> dict[str, Finding]:
 
 
 def _fails(finding: Finding) -> bool | None:
-    if finding.verdict == "reproduced":
-        return True
-    return False if finding.verdict == "clean" or finding.measurements.get("passed") is True else None
+    return True if finding.shows_fault else False if finding.passed else None
 
 
 def _compare(old: Finding, new: Finding, old_case: CaseRecord, new_case: CaseRecord) -> Change:
+    before, after = _fails(old), _fails(new)
     note = " (the case or the oracle was revised between the runs)" if old_case.versions != new_case.versions else ""
 
     def change(status: ChangeStatus, detail: str, regression: bool = False) -> Change:
-        return Change(status, new.case, new.check, detail + note, regression)
+        is_gap = status == "not_compared" and (before is not None or bool(after))
+        return Change(status, new.case, new.check, detail + note, regression, is_gap)
 
     shared = (old_case.parameters.keys() & new_case.parameters.keys()) - INCIDENTAL
     if differing := sorted(name for name in shared if old_case.parameters[name] != new_case.parameters[name]):
         return change("not_compared", f"{old.verdict}, then {new.verdict}, but with another {', '.join(differing)}")
-    before, after = _fails(old), _fails(new)
+    waits = [case.parameters.get("timeout") for case in (old_case, new_case)]
+    if before is False and (new.stopped_by == "error" or (new.stopped_by == "timed out" and waits[0] == waits[1])):
+        return change("regressed", new.reason, True)
+    if old.verdict == "reproduced" and new.stopped_by == "crashed":
+        return change("regressed", f"it failed before, and now it crashes: {new.reason}", True)
     if before is None or after is None:
         return change("not_compared", f"{old.verdict}, then {new.verdict}: {(new if after is None else old).reason}")
     if before and not after and (old.evidence, new.evidence) == ("device", "emulated"):

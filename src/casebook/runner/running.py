@@ -15,10 +15,12 @@ from casebook.cases.parameters import Parameters, notebook_digest, read_notebook
 from casebook.runner.execute import Job, execute, stored_parameters
 from casebook.runner.stacks_file import NamedStack
 from casebook.runs.records import CaseRecord, StackFacts
-from casebook.runs.store import Run, load_run, load_runs, new_run_folder, open_run, save_case, stack_slug
+from casebook.runs.store import Run, load_run, load_runs, new_run_folder, open_run, save_case, stack_slug, write_whole
 from casebook.stack import inspect_stack
 from casebook.stack.relay import Relay
 from casebook.terminal import progress
+
+_COMMAND_FILE = ".command"  # no part of the run, so `add` leaves it behind
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Plan:
     results: Path
     resume: bool = False
     named: bool = True  # whether the user chose these cases
+    overwrite: bool = True  # whether a resumed run's case may be run again, and lose its result
 
     def cases_for(self, stack: NamedStack) -> list[Case]:
         left_out = self.left_out(stack)
@@ -44,7 +47,11 @@ class Plan:
 
     def run_to_resume(self, stack: NamedStack, facts: StackFacts | None = None) -> Run | None:
         runs = load_runs([self.results])[0] if self.resume else []
-        return next((run for run in runs[::-1] if run.header.name == stack.name and facts in (None, run.stack)), None)
+        for run in runs[::-1]:
+            same = run.header.name == stack.name and facts in (None, run.stack) and _started_by(stack, run.folder)
+            if same and (self.overwrite or not any(case.name in run.cases for case in self.missing(stack, run))):
+                return run
+        return None
 
     def missing(self, stack: NamedStack, run: Run | None) -> list[Case]:
         return [case for case in self.cases_for(stack) if not (run and self._is_done(case, run.cases.get(case.name)))]
@@ -59,6 +66,11 @@ class Plan:
         )
 
 
+def _started_by(stack: NamedStack, folder: Path) -> bool:
+    """Two Pythons may describe themselves alike, and differ in a library or a setting."""
+    return (file := folder / _COMMAND_FILE).is_file() and file.read_text().strip() == stack.fingerprint
+
+
 def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
     """A cluster's job is given the `folder` that it shares with the stack's other jobs."""
     python = plan.python_for(stack)
@@ -70,6 +82,7 @@ def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
         earlier = plan.run_to_resume(stack, facts)
         folder = earlier.folder if earlier else folder or new_run_folder(plan.results, stack.name or stack_slug(facts))
         open_run(folder, facts, stack.name)
+        write_whole(folder / _COMMAND_FILE, stack.fingerprint)
         cases = plan.missing(stack, earlier)
         if earlier:
             progress(f"Resuming {folder}: {len(cases)} of {len(plan.cases_for(stack))} cases are left.")

@@ -1,5 +1,7 @@
 """A file of named stacks, oldest release first."""
 
+import hashlib
+import sys
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -40,6 +42,11 @@ class NamedStack(BaseModel):
         """How a command line names its Python."""
         given = {"--python": self.python, "--emulate": self.emulate, "--rocm": self.rocm}
         return [word for flag, value in given.items() if value for word in (flag, value)]
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest, since a command may name a host."""
+        return hashlib.sha256(repr((self.python or sys.executable, self.emulate, self.rocm)).encode()).hexdigest()[:16]
 
     def prepared_python(self, libraries: Iterable[str]) -> str | None:
         """The command that starts its Python. An emulated stack first fetches these libraries."""

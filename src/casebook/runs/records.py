@@ -1,5 +1,6 @@
 """What a run stores. book/manual/runs.md describes the format; a later release must still read all of it."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +20,8 @@ EMULATED = "AMD's kernels, emulated"
 INCIDENTAL = {"timeout", "large_downloads", "allow_gpu_reset"}
 
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
+# As `Outcome.reason` spells them. Every release has, so this holds for any stored run.
+_STOPPED_BY = re.compile(r"(?:^|[:;] |\()(crashed|timed out|error): ")
 DECIDED = ("reproduced", "clean")
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Label = Annotated[str, Field(max_length=200)]
@@ -93,7 +96,19 @@ class Finding(BaseModel):
 
     @property
     def shows_fault(self) -> bool:
-        return self.tests_stack and self.verdict == "reproduced"
+        """A crash is the stack's fault, even if it is not the one that the case looks for."""
+        return self.tests_stack and (self.verdict == "reproduced" or self.stopped_by == "crashed")
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The status of the probe that left a check on real hardware inconclusive, if it died, hung or raised."""
+        found = _STOPPED_BY.search(self.reason) if (self.evidence, self.verdict) == ("device", "inconclusive") else None
+        return found[1] if found else None
+
+    @property
+    def passed(self) -> bool:
+        """Also where it stopped short of the fault's region."""
+        return self.verdict == "clean" or self.measurements.get("passed") is True
 
 
 class EmulatorFacts(BaseModel):

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from casebook.cases import first_complaint, read_text
 from casebook.problems import CasebookError
-from casebook.runs.records import FORMAT, CaseRecord, Finding, Header, Operators, StackFacts, add_up
+from casebook.runs.records import DECIDED, FORMAT, CaseRecord, Finding, Header, Operators, StackFacts, add_up
 
 LOCAL_RUNS = Path("runs")
 MAX_FILE_BYTES = 6_000_000
@@ -50,6 +50,15 @@ class Run:
     @property
     def decided_nothing(self) -> bool:
         return len(self.undecided) == len(self.cases)
+
+    @property
+    def checked_nothing(self) -> bool:
+        """No work ran well on the stack. That is as asked only if each case was about an artifact or a mistake."""
+        real = [found for found in self.findings if found.evidence != "model"]
+        answered = [found for found in real if found.verdict in DECIDED or found.passed]
+        if any(found.evidence == self.stack.evidence for found in answered):
+            return bool(self.stack.emulator) and self.decided_nothing
+        return bool(self.stack.emulator) or {found.case for found in answered} != self.cases.keys()
 
     @property
     def operators(self) -> Operators | None:

@@ -26,12 +26,20 @@ LOST_LINK = "the link to the stack was lost"
 _SHORT_OF_MEMORY = object()
 
 
+class StackCrashed(CasebookError):
+    """The stack's Python started, and died as its framework loaded."""
+
+
 class LinkError(CasebookError):
     """The stack's Python did not start, or went away. `cause` leaves out the command, which may name a host."""
 
     def __init__(self, command: str, cause: str, said: str = "") -> None:
         super().__init__(f'--python "{command}": {cause}' + (f". It said: {said}" if said else ""))
         self.cause = cause
+
+
+class _DiedImporting(LinkError, StackCrashed):
+    pass
 
 
 @cache
@@ -119,20 +127,22 @@ class Link:
         )
         self._receive(START_SECONDS, "no Python 3.8 or newer answered (docker run needs -i)")
         self._send(self.options)
-        self._receive(START_SECONDS, "the stack's Python died importing its framework; run `casebook doctor`")
+        self._receive(
+            START_SECONDS, "the stack's Python died importing its framework; run `casebook doctor`", _DiedImporting
+        )
 
     def _send(self, message: Request | LinkOptions) -> None:
         with contextlib.suppress(OSError):  # a closed link shows when its reply is read
             wire.send(self._stdin.fileno(), message)
 
-    def _receive(self, seconds: float, cause: str) -> Any:
+    def _receive(self, seconds: float, cause: str, failure: type[LinkError] = LinkError) -> Any:
         reply = self._next_reply(seconds)
         if reply is _SHORT_OF_MEMORY:
             raise LinkError(self.python, "the stack is short of memory. Free some, or raise its limit")
         if reply is None:
             self._stderr_reader.join(1)
             said = [line.decode(errors="replace").strip() for line in list(self._said) if line.strip()]
-            raise LinkError(self.python, cause, said[-1][:300] if said else "")
+            raise failure(self.python, cause, said[-1][:300] if said else "")
         return reply
 
     def _next_reply(self, seconds: float) -> Any:

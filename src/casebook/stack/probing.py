@@ -9,7 +9,7 @@ from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from casebook.problems import CasebookError
 from casebook.stack.activity import Activity
-from casebook.stack.link import LOST_LINK, Link, LinkError
+from casebook.stack.link import LOST_LINK, Link, LinkError, StackCrashed
 from casebook.stack.messages import Call, Reply, Request, Status
 from casebook.stack.probe_source import source_of
 from casebook.stack.relay import BorrowedLink
@@ -187,7 +187,8 @@ def inspect_stack(python: str | None, device: str = "auto", link: Link | None = 
             stack.close()
     if not outcome.ok:
         tool = "casebook targets PATH --need GFX" if outcome.says("NoBinaryForGpu") else "casebook doctor"
-        raise CasebookError(f"The stack cannot start its framework: {outcome.reason}. Run `{tool}`.")
+        failure = StackCrashed if outcome.status == "crashed" else CasebookError
+        raise failure(f"The stack cannot start its framework: {outcome.reason}. Run `{tool}`.")
     if outcome.activity and device == "cpu":
         raise CasebookError("That Python runs on the emulator, so it is no CPU control. Leave out --device cpu.")
     if outcome.get("unseen_amd_gpu"):

@@ -1,5 +1,6 @@
 """Finds the GPU code in one file."""
 
+import re
 import struct
 from collections import Counter
 from dataclasses import dataclass, field
@@ -39,6 +40,8 @@ def read_contents(reader: Reader, name: str) -> Contents:
         _search(reader, 0, reader.size, contents)
     elif name.endswith((".hsaco", ".kpack")):
         raise Damaged("is empty" if not start else "is corrupt: it does not start as GPU code does")
+    elif not start and re.search(r"\.(so(\.\d+)*|dll|co)$", name):
+        raise Damaged("is empty")
     return contents
 
 

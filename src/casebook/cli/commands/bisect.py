@@ -29,7 +29,7 @@ def command(
         print_json(found.as_json())
     else:
         _print(found)
-    raise typer.Exit(int(found.regression))
+    raise typer.Exit(found.exit_status)
 
 
 def _print(found: "Bisection") -> None:

@@ -1,44 +1,58 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from casebook.cli.options import AsJson
+from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown
+
+if TYPE_CHECKING:
+    from casebook.gate.comparison import Comparison
 
 
 def command(
     old: Annotated[Path, typer.Argument(help="A run: a folder or a zip.")],
     new: Annotated[Path, typer.Argument(help="The run to judge against it.")],
     as_json: AsJson = False,
+    accept: Accept = None,
+    allow_differences: AllowDifferences = False,
+    markdown: Markdown = None,
+    junit: Junit = None,
 ) -> None:
     """Say what was fixed, what regressed and which edges moved. Exits 1 on a regression."""
-    from typing import get_args
-
-    from casebook.gate.comparing import ChangeStatus, caveat, compare_runs, stack_differences
-    from casebook.problems import CasebookError
+    from casebook.gate.accepting import read_acceptances
+    from casebook.gate.comparison import compare
+    from casebook.gate.reports import require_writable
     from casebook.runs.publishing import opened_run
-    from casebook.terminal import plain, print_json, print_table
+    from casebook.terminal import print_json, progress
 
+    require_writable(markdown, junit)
     with opened_run(old) as before, opened_run(new) as after:
-        changes, differences = compare_runs(before, after), stack_differences(before.stack, after.stack)
-    groups = {status: [change for change in changes if change.status == status] for status in get_args(ChangeStatus)}
-    regression = any(change.regression for change in changes)
-    warning = caveat(before.stack, after.stack)
+        found = compare(before, after, read_acceptances(accept), allow_differences)
     if as_json:
-        listed = {status: [change.as_json() for change in group] for status, group in groups.items()}
-        print_json({**listed, "regression": regression, "stack_differences": differences, "caveat": warning})
+        print_json(found.as_json())
     else:
-        print(plain(f"Old: {before.stack.label}\nNew: {after.stack.label}"))
-        if warning:
-            print(warning)
-        if differences:
-            rows = [[name, *(value or "none" for value in values)] for name, values in differences.items()]
-            print_table(["the stacks differ in", "old", "new"], rows)
-        shown = [change for status, group in groups.items() if status != "unchanged" for change in group]
-        if shown:
-            rows = [[change.status.replace("_", " "), change.case, change.check, change.detail] for change in shown]
-            print_table(["change", "case", "check", "detail"], rows)
-        print(", ".join(f"{len(group)} {status.replace('_', ' ')}" for status, group in groups.items()) + ".")
-    if len(groups["not_compared"]) == len(changes):
-        raise CasebookError("No check could be compared, so these runs cannot tell whether the new stack is safe.")
-    raise typer.Exit(int(regression))
+        _print(found)
+    for problem in found.problems:
+        progress(f"casebook: {problem}")
+    (report := found.as_report()).write(markdown, junit)
+    raise typer.Exit(report.exit_status)
+
+
+def _print(found: "Comparison") -> None:
+    from casebook.gate.comparing import caveat, stack_differences
+    from casebook.terminal import plain, print_table
+
+    print(plain(f"Old: {found.old.label}\nNew: {found.new.label}"))
+    if warning := caveat(found.old, found.new):
+        print(warning)
+    if differences := stack_differences(found.old, found.new):
+        rows = [[name, *(value or "none" for value in values)] for name, values in differences.items()]
+        print_table(["the stacks differ in", "old", "new"], rows)
+    if shown := [change for status, group in found.groups.items() if status != "unchanged" for change in group]:
+        rows = [
+            ["accepted" if it in found.accepted else it.status.replace("_", " "), it.case, it.check, it.detail]
+            for it in shown
+        ]
+        print_table(["change", "case", "check", "detail"], rows)
+    counts = ", ".join(f"{len(group)} {status.replace('_', ' ')}" for status, group in found.groups.items())
+    print(counts + (f"; {len(found.accepted)} accepted." if found.accepted else "."))

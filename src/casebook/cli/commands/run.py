@@ -86,5 +86,7 @@ def command(
         progress(f"casebook: {problem}")
     at_fault = any(finding.shows_fault for run in runs for finding in run.findings)
     cut_short = any(case.cut_short for run in runs for case in run.cases.values())
-    silent = any(run.stack.emulator and run.decided_nothing for run in runs)
+    silent = any(run.checked_nothing for run in runs)
+    if silent and not (at_fault or problems):
+        progress("casebook: No check reached a verdict on the stack, so this run does not clear it.")
     raise typer.Exit(1 if at_fault else 2 if problems or cut_short or silent else 0)

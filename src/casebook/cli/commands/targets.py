@@ -30,6 +30,11 @@ def command(
         print("\n".join(map(_printable, report.as_lines(inventory, gpus))))
     if nothing_read:
         raise typer.Exit(2)
+    if gpus and not inventory.unreadable and all(file.code_elsewhere for file in inventory.files):
+        typer.echo(
+            "casebook: There is no GPU code here to check, so this does not show that your GPU is served.", err=True
+        )
+        raise typer.Exit(2)
     raise typer.Exit(1 if inventory.unreadable or any(inventory.missing(gpu) for gpu in gpus) else 0)
 
 
