@@ -124,7 +124,7 @@ def test_the_doctor_and_hunt_read_local_runs_and_name_the_emulator(casebook, mak
     def told():
         text = casebook("doctor", "-", input="AMD arch: gfx1151\nROCm version: 6.9.9").stdout
         line = next((line for line in text.splitlines() if CRASH in line), "")
-        return line, known_case(fault, all_cases(), card)["caveat"]
+        return line, known_case(fault, all_cases(), card).caveat
 
     assert told() == ("", "That case has no report of this stack, so the cause may differ.")
     make_run(tmp_path / "runs", {CRASH: "reproduced"}, emulate="gfx1151", rocm="6.9.9")
