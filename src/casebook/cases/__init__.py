@@ -3,26 +3,30 @@
 from casebook.cases.facts import (
     NAME_PATTERN,
     Case,
+    HuntSignature,
+    KnownError,
     Limits,
     Link,
-    Message,
-    Report,
     Scope,
-    Sign,
     Source,
-    Standing,
+    UpstreamReport,
     VersionRange,
     all_cases,
     find_case,
     first_complaint,
     load_case,
     read_text,
-    release_of,
 )
+from casebook.cases.releases import release_of
+from casebook.cases.standing import Standing
+
+Message, Report, Sign = KnownError, UpstreamReport, HuntSignature  # their names in release 0.1
 
 __all__ = [
     "NAME_PATTERN",
     "Case",
+    "HuntSignature",
+    "KnownError",
     "Limits",
     "Link",
     "Message",
@@ -31,6 +35,7 @@ __all__ = [
     "Sign",
     "Source",
     "Standing",
+    "UpstreamReport",
     "VersionRange",
     "all_cases",
     "find_case",

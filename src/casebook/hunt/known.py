@@ -6,29 +6,40 @@ from itertools import combinations
 from casebook.cases import Case
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
+from casebook.cases.standing import assess
 from casebook.hunt.faults import Fault, KnownCase
+from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
 
 
 def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> KnownCase | None:
-    case = next((case for case in cases if _is_described_by(fault, case)), None)
+    case = next((case for case in cases if _has_signature(fault, case)), None)
     if not case and fault.said:
         named = [name for entry, _ in messages_in(Text(fault.said), entries(cases)) for name in entry.cases]
         case = next((case for case in cases if case.name in named), None)
     if not case:
         return None
-    standing = case.standing(stack.arch, stack.rocm, stack.packages)
-    caveat = "" if standing == "affected" else "That case has no report of this stack, so the cause may differ."
-    return KnownCase(case.name, case.title, case.workaround, caveat)
+    return KnownCase(case.name, case.title, case.workaround, _caveat(case, stack))
 
 
-def _is_described_by(fault: Fault, case: Case) -> bool:
-    known, recipe = case.hunt, fault.recipe
+def _caveat(case: Case, stack: StackFacts) -> str:
+    arch = stack.arch or ""
+    from_runs = read_observations([case], [arch]).get((case.name, arch), [])
+    found = assess(case, arch, stack.rocm, stack.packages, from_runs)
+    if found.standing != "affected":
+        return "That case has no report of this stack, so the cause may differ."
+    if found.basis == "emulated" and not stack.emulator:
+        return "With these versions, that case is known only from the emulator, so the cause may differ."
+    return ""
+
+
+def _has_signature(fault: Fault, case: Case) -> bool:
+    signature, recipe = case.hunt, fault.recipe
     return bool(
         recipe
-        and recipe["family"] in known.operators
-        and (not known.dtypes or recipe["dtype"] in known.dtypes)
-        and (known.last_good is None or _has_edge(fault, known.last_good))
+        and recipe["family"] in signature.operators
+        and (not signature.dtypes or recipe["dtype"] in signature.dtypes)
+        and (signature.last_good is None or _has_edge(fault, signature.last_good))
     )
 
 

@@ -3,8 +3,8 @@
 import re
 from itertools import groupby
 
-from casebook.cases import Case
-from casebook.cases.known_errors import Entry, entries
+from casebook.cases import Case, KnownError
+from casebook.cases.known_errors import entries
 from casebook.doctor.products import Target, product_table
 from casebook.site.render import escape_markdown
 
@@ -33,7 +33,7 @@ def gpu_table() -> str:
         for products, status in ((target.supported, "supported"), (target.others, _status_of_others(target))):
             if products:
                 rows[target.integrated].append(f"| {', '.join(products)} | `{arch}` | {target.family} | {status} |")
-    sources = "\n".join(f"- [{source['title']}]({source['url']})" for source in table.sources)
+    sources = "\n".join(f"- [{source.title}]({source.url})" for source in table.sources)
     cards, integrated = "\n".join(rows[False]), "\n".join(rows[True])
     return f"""# Find your GPU's target
 
@@ -74,7 +74,7 @@ def _status_of_others(target: Target) -> str:
     return "wheels only" if target.built else "no wheels"
 
 
-def _section(entry: Entry, titles: dict[str, str]) -> str:
+def _section(entry: KnownError, titles: dict[str, str]) -> str:
     blocks = [f"(error-{entry.id})=\n### {_code(entry.strings[0])}"]
     if entry.strings[1:]:
         blocks.append("Also printed as " + " or ".join(map(_code, entry.strings[1:])) + ".")
