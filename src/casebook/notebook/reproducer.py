@@ -18,7 +18,7 @@ _LOOK_WITH_TORCH = """\
 _LOOK_FOR_DRIVER = """\
     import os
 
-    has_gpu = os.path.exists("/dev/kfd") or os.path.exists("/dev/nvidiactl")
+    has_gpu = os.name == "nt" or any(map(os.path.exists, ["/dev/kfd", "/dev/dxg", "/dev/nvidiactl"]))
 """
 _PICK_DEVICE = """\
     device = sys.argv[1] if len(sys.argv) > 1 else "cuda:0" if has_gpu else "cpu"
