@@ -19,6 +19,9 @@ _MOVED = {name: f"{package}.{name}" for package, names in _NOW_INSIDE.items() fo
     "book": "site",
     "doctor.catalogue": "cases.known_errors",
     "doctor.pages": "site.doctor_pages",
+    "hunt.faults": "watching.faults",
+    "hunt.script": "watching.script",
+    "hunt.watching": "watching.session",
     "doctor.text": "cases.pasted_text",
 }
 

@@ -84,8 +84,8 @@ def test_compare_sees_a_clean_check_that_now_fails_in_another_way(casebook, make
 @pytest.mark.parametrize(
     ("verdicts", "changed", "words"),
     [
-        ({"one": "clean", "two": "clean"}, {"vendor": "cpu"}, "from a CPU"),
-        ({"one": "clean", "two": "clean"}, {"emulate": "gfx1201"}, "from an emulator"),
+        ({"one": "clean", "two": "clean"}, {"vendor": "cpu"}, "is a CPU"),
+        ({"one": "clean", "two": "clean"}, {"emulate": "gfx1201"}, "is an emulator"),
         ({"one": "clean"}, {}, "missing two"),
         ({"one": "clean", "two": "skipped"}, {}, "clean, then skipped"),
     ],

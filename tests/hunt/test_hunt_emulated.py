@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from casebook.hunt.script import libraries_for
+from casebook.watching.script import libraries_for
 
 STAND_IN = """
 import os, sys, torch

@@ -4,7 +4,7 @@ import pytest
 
 from casebook import CasebookError
 from casebook.cases import read_text
-from casebook.hunt.script import libraries_for
+from casebook.watching.script import libraries_for
 from casebook.worker.text import decode_python
 
 

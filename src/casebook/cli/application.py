@@ -28,7 +28,7 @@ def _group() -> None:
 
 
 for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name)(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
+    app.command(_module.name.replace("_", "-"))(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
 
 
 def main() -> None:

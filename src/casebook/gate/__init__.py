@@ -1,1 +1,1 @@
-"""Whether an upgrade is safe: `casebook compare` and `casebook bisect`."""
+"""Whether an upgrade is safe: `compare`, `bisect` and `check-upgrade`."""

@@ -54,6 +54,13 @@ def stack_differences(old: StackFacts, new: StackFacts) -> dict[str, list[str | 
     return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
 
 
+def hardware_gap(old: StackFacts, new: StackFacts) -> str | None:
+    """A stack that has lost its GPU passes every check, and proves nothing."""
+    vendors = {"amd": "an AMD GPU", "nvidia": "an NVIDIA GPU", "cpu": "a CPU"}
+    before, after = ("an emulator" if stack.emulator else vendors[stack.vendor] for stack in (old, new))
+    return None if before == after else f"The old stack is {before}, and the new one is {after}"
+
+
 def caveat(old: StackFacts, new: StackFacts) -> str | None:
     """What a reader must know before taking a change for a card's."""
     if old.emulator and new.emulator:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from casebook.gate.accepting import Acceptance, reason_to_accept
-from casebook.gate.comparing import Change, ChangeStatus, caveat, compare_runs, stack_differences
+from casebook.gate.comparing import Change, ChangeStatus, caveat, compare_runs, hardware_gap, stack_differences
 from casebook.gate.reports import Entry, GateReport
 from casebook.runs.records import StackFacts
 from casebook.runs.store import Run
@@ -65,19 +65,9 @@ def compare(old: Run, new: Run, acceptances: list[Acceptance], allow_differences
 
 
 def _gaps(old: Run, new: Run, changes: list[Change]) -> list[str]:
-    gaps = []
-    if _hardware(old.stack) != _hardware(new.stack):
-        gaps.append(f"The old run is from {_hardware(old.stack)}, and the new one from {_hardware(new.stack)}")
+    gaps = [gap] if (gap := hardware_gap(old.stack, new.stack)) else []
     for side, run, other in (("new", new, old), ("old", old, new)):
         if missing := sorted(other.cases.keys() - run.cases.keys()):
             gaps.append(f"The {side} run is missing {', '.join(missing)}")
     in_both = [change for change in changes if change.case in old.cases and change.case in new.cases]
     return gaps + [f"{change.case}, {change.check}: {change.detail}" for change in in_both if change.is_gap]
-
-
-def _hardware(stack: StackFacts) -> str:
-    return (
-        "an emulator"
-        if stack.emulator
-        else {"amd": "an AMD GPU", "nvidia": "an NVIDIA GPU", "cpu": "a CPU"}[stack.vendor]
-    )

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from casebook.hunt.faults import FLOATS, Fault, spell_sizes
 from casebook.hunt.reproducing import Reproducer
-from casebook.hunt.watching import DEVICE_WORDS
 from casebook.runs.records import StackFacts
+from casebook.watching.faults import FLOATS, Fault, spell_sizes
+from casebook.watching.session import DEVICE_WORDS
 from casebook.worker.hunt.messages import Recipe, Variation
 from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.privacy import scrub

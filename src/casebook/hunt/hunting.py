@@ -9,26 +9,24 @@ from typing import TextIO
 
 from casebook.cases import Case, all_cases
 from casebook.hunt.experiments import run_experiments
-from casebook.hunt.faults import Fault
 from casebook.hunt.handover import case_name, hand_over
 from casebook.hunt.known import known_case
 from casebook.hunt.replaying import Replayer
 from casebook.hunt.reproducing import plain_reproducer, write_reproducer
-from casebook.hunt.script import libraries_for, read_script
 from casebook.hunt.shrinking import shrink
 from casebook.hunt.summary import Hunt
-from casebook.hunt.watching import Session
 from casebook.notebook.safeguards import NO_REPLAY
 from casebook.problems import CasebookError
 from casebook.runner.stacks_file import NamedStack
 from casebook.runs.records import StackFacts
-from casebook.stack import Stack, inspect_stack
-from casebook.stack.link import Link
+from casebook.stack import Stack
 from casebook.terminal import progress
+from casebook.watching.faults import Fault
+from casebook.watching.script import libraries_for, read_script
+from casebook.watching.session import Session, script_stack
 from casebook.worker.hunt.probes import cut_saved_inputs
 from casebook.worker.privacy import scrub_strings
 
-_NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
 _SCRIPT_SECONDS = 300
 _REPLACED = (
     "The script, or a package that it imports, put its own function in the place of torch's. "
@@ -44,11 +42,7 @@ def hunt(
     out = out or Path("hunts", f"{script.stem}-{datetime.now():%Y%m%d-%H%M%S}")
     _require_writable(out)
     python, device = chosen.prepared_python(libraries_for(script) if chosen.emulate else []), chosen.device
-    link = Link(python, ["torch"], _NO_GPUS if device == "cpu" else {})
-    with contextlib.closing(link):
-        found = inspect_stack(python, device, link)
-        facts = StackFacts(**found.facts)
-        stack = Stack(python, found.devices[0], evidence=facts.evidence, link=link)
+    with script_stack(python, device) as (stack, facts):
         seconds = seconds or _SCRIPT_SECONDS * stack.patience
         progress(f"Watching {script} on {facts.label}, for up to {seconds:g} s.")
         with contextlib.closing(Session(stack, script, source, echo)) as session:

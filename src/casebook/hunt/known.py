@@ -7,9 +7,9 @@ from casebook.cases import Case
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
 from casebook.cases.standing import assess
-from casebook.hunt.faults import Fault, KnownCase
 from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
+from casebook.watching.faults import Fault, KnownCase
 
 
 def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> KnownCase | None:

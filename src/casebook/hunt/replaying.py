@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from casebook.hunt.faults import Fault
-from casebook.hunt.watching import DEVICE_ERROR
 from casebook.notebook.safeguards import NO_REPLAY, doubt_about_fault
 from casebook.search import Rate, runs_to_rule_out
 from casebook.stack import Outcome, Stack
+from casebook.watching.faults import Fault
+from casebook.watching.session import DEVICE_ERROR
 from casebook.worker.hunt.messages import Variation
 from casebook.worker.hunt.probes import replay_call
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from casebook.hunt.faults import Fault, dim_in_output, largest_tensor
 from casebook.hunt.replaying import Replayer
 from casebook.notebook.reproducer import Brief, write_script
 from casebook.stack.link import worker_sources
+from casebook.watching.faults import Fault, dim_in_output, largest_tensor
 from casebook.worker.hunt.messages import Recipe, Verdict
 from casebook.worker.hunt.probes import run_reproducer
 from casebook.worker.hunt.source import input_lines, setting_lines, specs_of, word_for

@@ -2,10 +2,10 @@
 
 import time
 
-from casebook.hunt.faults import AxisEdge, Fault, dim_in_output
 from casebook.hunt.replaying import SLOW_SECONDS, Replayer
 from casebook.search import search
 from casebook.terminal import progress
+from casebook.watching.faults import AxisEdge, Fault, dim_in_output
 from casebook.worker.hunt.messages import Verdict
 
 _SEARCH_SECONDS = 180.0

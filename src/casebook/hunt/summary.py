@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from casebook.hunt.faults import Fault, spell_sizes
-from casebook.hunt.watching import Watched
 from casebook.runs.records import Operators, StackFacts, emulator_lines
+from casebook.watching.faults import Fault, spell_sizes
+from casebook.watching.session import Watched
 from casebook.worker.hunt.ledger import ON_CPU
 
 _MOST_LINES = 12

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 VerdictKind = Literal["right", "rough", "lost precision", "wrong result"]
 FAULTS = ("wrong result", "lost precision")
@@ -105,6 +105,40 @@ class Line(TypedDict):
 class Place(TypedDict):
     line: Line | None
     forward: Line | None  # for a backward operator, the line whose gradient it computes
+    layer: str | None  # as `named_modules` has it, or the class of the outermost module
+
+
+class Site(NamedTuple):
+    """The same on every stack. It crosses the link as a list."""
+
+    location: str
+    code: str
+    layer: str
+    backward: bool
+
+
+Measure = Literal["time", "memory"]
+
+
+class Reading(TypedDict, total=False):
+    """Of all the calls of one operator, at one site, with the same shapes."""
+
+    site: Site
+    op: str
+    calls: int
+    first: float  # the seconds of the first call
+    seconds: float  # the least of any later call
+    pause: float  # the least time since the operator before
+    extra: int  # the most bytes that one call needed
+    kept: int  # the bytes that all the calls left in use
+
+
+class Readings(TypedDict, total=False):
+    readings: list[Reading]
+    steps: int
+    stopped: bool  # before the script's end
+    gpu: bool
+    peak: int  # bytes
 
 
 class UncheckedOperator(TypedDict):

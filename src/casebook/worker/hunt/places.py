@@ -1,4 +1,4 @@
-"""Finds the user's own line of code behind a call."""
+"""Finds the user's own line of code, and the layer, behind a call."""
 
 from __future__ import annotations
 
@@ -8,14 +8,21 @@ import os
 import sys
 import sysconfig
 import threading
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 
-from casebook.worker.hunt.messages import Line, Place
+from casebook.worker.hunt.messages import Line, Place, Site
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (sysconfig.get_paths()["stdlib"] + os.sep, _TORCH_FOLDER)
+_NODES_KEPT = 100_000
+
+
+class _Spot(NamedTuple):
+    line: tuple[str, int] | None
+    layer: str | None
 
 
 class Places:
@@ -23,27 +30,53 @@ class Places:
         self._script = script
         self._folder = os.path.dirname(script) + os.sep
         self._is_own = functools.lru_cache(maxsize=None)(self._belongs_to_user)
-        self._forward: dict[int, tuple[str, int]] = {}  # by the number of the autograd node that the line made
+        self._forward: dict[int, _Spot] = {}  # by the number of the autograd node that was made there
         self._next_node = getattr(torch.autograd, "_get_sequence_nr", None)
+        self._layer_names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
 
     def note_forward(self) -> None:
         if self._next_node and self._next_node() - 1 not in self._forward:
-            line = self._own_line(sys._getframe())
-            if line:
-                self._forward[self._next_node() - 1] = line
+            spot = self._spot(sys._getframe())
+            if spot.line:
+                self._forward[self._next_node() - 1] = spot
+                self._forward.pop(self._next_node() - 1 - _NODES_KEPT, None)
 
     def here(self) -> Place:
-        # A GPU's backward pass runs in a thread of its own, while the script waits at its call of backward().
-        waiting = sys._current_frames().get(threading.main_thread().ident or 0)
-        line = self._own_line(sys._getframe()) or self._own_line(waiting)
-        node: Any = getattr(torch._C, "_current_autograd_node", lambda: None)()
-        forward = self._forward.get(node._sequence_nr()) if hasattr(node, "_sequence_nr") else None
-        return {"line": self._spell(line), "forward": self._spell(forward)}
+        spot, forward = self._spot(sys._getframe()), self._forward_spot()
+        if not spot.line:
+            # A GPU's backward pass runs in a thread of its own, while the script waits at its call of backward().
+            spot = self._spot(sys._current_frames().get(threading.main_thread().ident or 0))
+        layer = (forward or spot).layer
+        return {"line": self._spell(spot.line), "forward": forward and self._spell(forward.line), "layer": layer}
 
-    def _own_line(self, frame: Any) -> tuple[str, int] | None:
-        while frame is not None and not self._is_own(frame.f_code.co_filename):
+    def site(self) -> Site:
+        place = self.here()
+        line = place["forward"] or place["line"] or {"location": "", "code": ""}
+        return Site(line["location"], line["code"], place["layer"] or "", place["forward"] is not None)
+
+    def _forward_spot(self) -> _Spot | None:
+        node: Any = getattr(torch._C, "_current_autograd_node", lambda: None)()
+        return self._forward.get(node._sequence_nr()) if hasattr(node, "_sequence_nr") else None
+
+    def _spot(self, frame: Any) -> _Spot:
+        line, modules = None, []
+        while frame is not None:
+            if frame.f_code.co_name == "_call_impl":
+                modules.append(frame.f_locals.get("self"))
+            elif not line and self._is_own(frame.f_code.co_filename):
+                line = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
-        return frame and (frame.f_code.co_filename, frame.f_lineno)
+        modules = [module for module in modules if isinstance(module, torch.nn.Module)]
+        return _Spot(line, self._layer_name(modules[0], modules[-1]) if modules else None)
+
+    def _layer_name(self, layer: Any, model: Any) -> str:
+        try:
+            names = self._layer_names.setdefault(model, {})
+        except TypeError:  # a module that compares by value has no hash
+            names = {}
+        if id(layer) not in names:
+            names.update({id(module): name for name, module in model.named_modules()})
+        return names.get(id(layer)) or type(layer).__name__
 
     def _belongs_to_user(self, path: str) -> bool:
         installed = path.startswith(_LIBRARIES) or "site-packages" in path or "dist-packages" in path

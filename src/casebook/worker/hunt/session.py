@@ -14,6 +14,7 @@ import importlib.util
 import linecache
 import mmap
 import os
+import random
 import shutil
 import struct
 import sys
@@ -24,7 +25,7 @@ import traceback
 import types
 from typing import Any, Callable, TypedDict
 
-from casebook.worker.hunt.messages import Note
+from casebook.worker.hunt.messages import Measure, Note, Readings
 from casebook.worker.probe import report
 from casebook.worker.text import decode_python
 
@@ -96,15 +97,7 @@ def watch_script(
     except ImportError:
         return {"skip": f"torch {torch.__version__} is too old to be watched, which takes 1.13 or newer"}
 
-    if files:
-        script = _unpack(files, os.path.join(folder, "script"))
-    else:
-        os.chdir(cwd)
-    if device not in ("cpu", "cuda:0"):
-        torch.cuda.set_device(device)
-    output = os.open(os.path.join(folder, "output"), os.O_WRONLY | os.O_APPEND)
-    for descriptor in (1, 2):
-        os.dup2(output, descriptor)
+    script = _settle_in(folder, script, files, cwd, device)
     with open(os.path.join(folder, "running"), "r+b") as file:
         running = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
@@ -129,6 +122,58 @@ def watch_script(
     tell({"tally": watch.tally(final=True)})
     ending["raised_in"] = watch.raised[1] if watch.raised and watch.raised[0] is error else None
     return ending
+
+
+def measure_script(
+    folder: str,
+    script: str,
+    arguments: list[str],
+    files: dict[str, bytes],
+    cwd: str,
+    measure: Measure,
+    most_steps: int | None,
+    device: str,
+) -> ScriptEnd:
+    """Reports its `Readings` once, as the script ends or is stopped."""
+    os.environ["TORCHDYNAMO_DISABLE"] = os.environ["TORCH_COMPILE_DISABLE"] = "1"  # its kernels are no operators
+    import torch
+
+    from casebook.worker.hunt.meters import Gauge, Stopwatch
+
+    def stop(readings: Readings) -> None:
+        report(readings)
+        os._exit(0)
+
+    script = _settle_in(folder, script, files, cwd, device)
+    # A script that sets no seed should still meet the same shapes on both stacks.
+    random.seed(0)
+    torch.manual_seed(0)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(0)
+    meter = (Stopwatch if measure == "time" else Gauge)(script, most_steps, stop)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: setattr(meter, "paused", True))
+    meter.measure_replaced_functions()
+    with meter:
+        ending = _run_as_main(script, arguments)[0]
+    report(meter.readings())
+    return ending
+
+
+def _settle_in(folder: str, script: str, files: dict[str, bytes], cwd: str, device: str) -> str:
+    """Gives the script its folder, its device and a file for its prints. Returns where it now is."""
+    import torch
+
+    if files:
+        script = _unpack(files, os.path.join(folder, "script"))
+    else:
+        os.chdir(cwd)
+    if device not in ("cpu", "cuda:0"):
+        torch.cuda.set_device(device)
+    output = os.open(os.path.join(folder, "output"), os.O_WRONLY | os.O_APPEND)
+    for descriptor in (1, 2):
+        os.dup2(output, descriptor)
+    return script
 
 
 def _unpack(files: dict[str, bytes], folder: str) -> str:

@@ -1,19 +1,23 @@
 """Runs the script in the stack, gathers what the watch tells, and works out how the script ended."""
 
+import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TextIO, cast
+from typing import Any, Literal, TextIO, cast
 
-from casebook.hunt.faults import Fault, FaultKind
-from casebook.hunt.script import files_to_send
 from casebook.problems import CasebookError
-from casebook.stack import Outcome, Stack
+from casebook.runs.records import StackFacts
+from casebook.stack import Outcome, Stack, inspect_stack
+from casebook.stack.link import Link
 from casebook.terminal import progress
-from casebook.worker.hunt.messages import Note, Tally
-from casebook.worker.hunt.session import close_session, last_words, open_session, watch_script
+from casebook.watching.faults import Fault, FaultKind
+from casebook.watching.script import files_to_send
+from casebook.worker.hunt.messages import Measure, Note, Readings, Tally
+from casebook.worker.hunt.session import close_session, last_words, measure_script, open_session, watch_script
 
 # Once it has found one fault, a hunt gives the script this long to show another.
 SECONDS_AFTER_FAULT = 20.0
@@ -22,6 +26,8 @@ DEVICE_WORDS = r"(HIP|CUDA|cuDNN|MIOpen|rocBLAS|hipBLASLt) [Ee]rror|hipError|mio
 DEVICE_ERROR = re.compile(
     rf"(?s)(?!.*(out of memory|ALLOC_FAILED|device-side assert|invalid device ordinal)).*({DEVICE_WORDS})"
 )
+
+_NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
 
 Ending = Literal["finished", "failed", "died", "timed out", "stopped", "interrupted"]
 
@@ -37,6 +43,22 @@ class Watched:
     faults: list[Fault] = field(default_factory=list)
     unconfirmed: list[Fault] = field(default_factory=list)  # what an emulator's own bug would explain as well
     tally: Tally = field(default_factory=_no_calls)
+    last_call: Note | None = None  # the operator in which it failed, died or hung
+    location: str | None = None  # the script's line that raised
+
+
+class ScriptStopped(Exception):
+    """Says how a script that was being measured failed, died or hung."""
+
+
+@contextlib.contextmanager
+def script_stack(python: str | None, device: str, *preload: str) -> Iterator[tuple[Stack, StackFacts]]:
+    """On the device "cpu", the script sees no GPU."""
+    link = Link(python, ["torch", *preload], _NO_GPUS if device == "cpu" else {})
+    with contextlib.closing(link):
+        found = inspect_stack(python, device, link)
+        facts = StackFacts(**found.facts)
+        yield Stack(python, found.devices[0], evidence=facts.evidence, link=link), facts
 
 
 class Session:
@@ -48,6 +70,11 @@ class Session:
         if not opened.ok:
             raise CasebookError(f"The stack cannot make a scratch folder: {opened.reason}")
         self.folder, self._shared = opened.get("folder"), opened.get("shared")
+        if not self._shared:
+            progress(
+                f"The stack has no such file, so it gets a copy of {', '.join(files_to_send(self._script))}. "
+                "No data is sent: the script reads and writes on the stack's machine."
+            )
         self._groups: dict[int, Note] = {}  # on the first call of each
         self._read, self._stopped, self._tail = 0, "", ""
         self.watched = Watched()
@@ -55,18 +82,39 @@ class Session:
     def close(self) -> None:
         self._stack.probe(close_session, folder=self.folder)
 
-    def run(self, arguments: list[str], seconds: float) -> Watched:
-        files = {} if self._shared else files_to_send(self._script)
-        if files:
-            progress(
-                f"The stack has no such file, so it gets a copy of {', '.join(files)}. "
-                "No data is sent: the script reads and writes on the stack's machine."
+    def measure(self, measure: Measure, arguments: list[str], seconds: float, most_steps: int | None) -> Readings:
+        """Runs the script with no checking. Raises ScriptStopped if it ends badly."""
+        told: list[Readings] = []
+        given = {**self._given(arguments), "measure": measure, "most_steps": most_steps}
+        outcome = self._stack.probe(measure_script, fresh=True, timeout=seconds, on_report=told.append, **given)
+        if outcome.status in ("skipped", "lost"):
+            raise CasebookError(f"Nothing can be measured: {outcome.reason}.")
+        if error := outcome.get("error"):
+            raise ScriptStopped(
+                f"The script failed at {self._script.name}:{outcome.get('line')}: {error.splitlines()[0]}"
             )
-        given = {"folder": self.folder, "script": str(self._script), "arguments": arguments, "files": files}
-        limits = {"seconds": seconds, "seconds_after_fault": SECONDS_AFTER_FAULT}
+        if status := outcome.get("exit_status"):
+            raise ScriptStopped(f"The script ended with exit status {status}.")
+        if not told:
+            raise ScriptStopped(f"The script did not reach its end: {outcome.reason}.")
+        return told[-1]
+
+    def _given(self, arguments: list[str]) -> dict[str, Any]:
+        files = {} if self._shared else files_to_send(self._script)
+        return {
+            "folder": self.folder,
+            "script": str(self._script),
+            "arguments": arguments,
+            "files": files,
+            "cwd": os.getcwd(),
+        }
+
+    def run(self, arguments: list[str], seconds: float, seconds_after_fault: float = SECONDS_AFTER_FAULT) -> Watched:
+        given = self._given(arguments)
+        limits = {"seconds": seconds, "seconds_after_fault": seconds_after_fault}
         try:
             outcome = self._stack.probe(
-                watch_script, fresh=True, timeout=seconds + 15, on_report=self._hear, cwd=os.getcwd(), **given, **limits
+                watch_script, fresh=True, timeout=seconds + 15, on_report=self._hear, **given, **limits
             )
         except KeyboardInterrupt:
             progress("\nStopped. Keeping what was found; Ctrl-C again skips the rest.")
@@ -105,6 +153,10 @@ class Session:
             where = f"while {_spell(self._groups[checking])} was being checked"
         quiet_exit = re.fullmatch(r"the worker ended with status (\d+)", outcome.detail)
         status = int(quiet_exit[1]) if quiet_exit and running <= 0 else outcome.get("exit_status")
+
+        self.watched.last_call = self._groups.get(outcome.get("raised_in")) if outcome.finished else call
+        if outcome.get("line"):
+            self.watched.location = f"{self._script.name}:{outcome.get('line')}"
 
         if self._stopped == "interrupted":
             self._end("interrupted", f"Ctrl-C stopped the script {where}.")

@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown
+
+
+def command(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A PyTorch script, as it is.")],
+    old: Annotated[str, typer.Option(metavar="CMD", help="The command that starts the Python that you trust.")],
+    new: Annotated[str, typer.Option(metavar="CMD", help="The command that starts the Python to judge.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The script's own flags.")] = None,
+    device: Annotated[str, typer.Option(metavar="D", help="auto; cpu, which hides the GPUs; or cuda:N.")] = "auto",
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each run of the script.")] = 300,
+    as_json: AsJson = False,
+    accept: Accept = None,
+    allow_differences: AllowDifferences = False,
+    markdown: Markdown = None,
+    junit: Junit = None,
+) -> None:
+    """Say whether a script is as right, as fast and as small on a new stack. Exits 1 on a regression."""
+    from casebook.gate.accepting import read_acceptances
+    from casebook.gate.reports import require_writable
+    from casebook.gate.upgrade import check_upgrade
+    from casebook.problems import CasebookError
+    from casebook.terminal import plain, print_json, progress
+
+    if not 0 < timeout < 1e9:
+        raise CasebookError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
+    acceptances = read_acceptances(accept)
+    require_writable(markdown, junit)
+    found = check_upgrade(script, arguments or [], old, new, device, timeout, allow_differences)
+    found.accept(acceptances)
+    if as_json:
+        print_json(found.as_json())
+    else:
+        print(plain(found.as_text()))
+    for problem in found.problems:
+        progress(f"casebook: {problem}")
+    (report := found.as_report()).write(markdown, junit)
+    raise typer.Exit(report.exit_status)

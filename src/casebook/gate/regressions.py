@@ -1,0 +1,178 @@
+"""What `check-upgrade` finds, for a person and for a program."""
+
+import re
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from casebook.gate.accepting import Acceptance, reason_to_accept
+from casebook.gate.comparing import stack_differences
+from casebook.gate.costs import FIRST_CALL_SECONDS, Growth, Round, Slowdown
+from casebook.gate.reports import Entry, GateReport
+from casebook.runs.records import StackFacts
+from casebook.watching.faults import Fault
+from casebook.watching.session import ScriptStopped, Watched
+from casebook.worker.hunt.messages import Place, Tally
+
+RegressionKind = Literal["wrong", "crash", "slower", "memory"]
+_MOST_FIRST_CALLS = 5
+
+
+@dataclass(frozen=True)
+class Regression:
+    kind: RegressionKind
+    summary: str
+    op: str | None = None
+    layer: str | None = None
+    location: str | None = None  # for a backward operator, the line whose gradient it computes
+    code: str | None = None
+    old: float | None = None  # seconds or bytes
+    new: float | None = None
+
+    @property
+    def where(self) -> str:
+        layer, line = self.layer and f"in {self.layer}", self.location and f"at {self.location}"
+        return " ".join(filter(None, [self.op or "the script", layer, line]))
+
+
+def _at_place(regression: Regression, op: str, place: Place) -> Regression:
+    line = place["forward"] or place["line"]
+    regression = replace(regression, op=op, layer=place["layer"])
+    return replace(regression, location=line["location"], code=line["code"]) if line else regression
+
+
+def _at_growth(kind: RegressionKind, summary: str, growth: Growth) -> Regression:
+    site = growth.site
+    summary += " It grew most in the backward pass of this line." * site.backward
+    summary += f" The old stack ran {', '.join(growth.replaces)} there." if growth.replaces else ""
+    place = site.layer or None, site.location or None, site.code or None
+    return Regression(kind, summary, growth.op, *place, growth.old, growth.new)
+
+
+def from_fault(fault: Fault) -> Regression:
+    summary = f"{fault.headline}: {fault.summary}."
+    return _at_place(Regression("wrong" if fault.returns else "crash", summary), fault.name, fault.place)
+
+
+def from_ending(watched: Watched, while_measured: ScriptStopped | None) -> Regression:
+    if watched.ending == "finished":
+        return Regression("crash", f"It failed in one run and not in the next. {while_measured}")
+    is_memory = re.search("out of memory|OutOfMemory|MemoryError|want of memory|allocate memory", watched.account)
+    regression = Regression("memory" if is_memory else "crash", watched.account, location=watched.location)
+    return _at_place(regression, call["name"], call["place"]) if (call := watched.last_call) else regression
+
+
+def from_slowdown(slowdown: Slowdown, rounds: int) -> Regression:
+    growth = slowdown.growth
+    what = "The Python code before it takes" if slowdown.before_the_operator else "Its warm calls take"
+    ratio = f", {growth.new / growth.old:.1f} times as long" if growth.old else ""
+    agreed = f"It was slower in {slowdown.slower_rounds} of {rounds} rounds."
+    return _at_growth(
+        "slower", f"{what} {growth.new:.3g} s in all, up from {growth.old:.3g} s{ratio}. {agreed}", growth
+    )
+
+
+def from_first_calls(in_every_round: list[Growth]) -> list[Regression]:
+    return [
+        _at_growth("slower", f"Its first calls take {it.new:.3g} s in every run, up from {it.old:.3g} s.", it)
+        for it in in_every_round
+        if it.new >= max(2 * it.old, it.old + FIRST_CALL_SECONDS)
+    ]
+
+
+def from_memory(measured: Round, culprit: Growth | None) -> Regression:
+    old, new = measured.old["peak"], measured.new["peak"]
+    summary = f"The peak of {'GPU ' * measured.new['gpu']}memory is {_megabytes(new)}, up from {_megabytes(old)}."
+    if not culprit:
+        return Regression("memory", f"{summary} No one operator accounts for that.", old=old, new=new)
+    summary += f" This operator takes {_megabytes(culprit.new - culprit.old)} more."
+    return replace(_at_growth("memory", summary, culprit), old=old, new=new)
+
+
+def _megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+@dataclass
+class UpgradeCheck:
+    old: StackFacts
+    new: StackFacts | None  # None if it did not start
+    regressions: list[Regression] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # why it cannot clear the new stack
+    on_both: list[Regression] = field(default_factory=list)  # faults that the old stack has too
+    accepted: dict[Regression, str] = field(default_factory=dict)
+    first_calls: list[Growth] = field(default_factory=list)  # in the first round
+    rounds: int = 0
+    seconds: tuple[float, float] | None = None  # in warm calls, old and new
+    peak_bytes: tuple[int, int] | None = None
+    tally: Tally | None = None
+
+    def accept(self, acceptances: list[Acceptance]) -> None:
+        reasons = {it: reason_to_accept(asdict(it), acceptances) for it in self.regressions}
+        self.accepted = {regression: reason for regression, reason in reasons.items() if reason}
+        self.regressions = [regression for regression in self.regressions if regression not in self.accepted]
+        if any(regression.kind == "crash" for regression in self.accepted):
+            self.problems.append("The crash is accepted, but nothing after it was checked.")
+
+    def as_json(self) -> dict[str, Any]:
+        first_calls = [
+            {"op": it.op, "layer": it.site.layer, "location": it.site.location, "old": it.old, "new": it.new}
+            for it in self.first_calls
+        ]
+        return {
+            "regressions": [asdict(regression) for regression in self.regressions],
+            "unchecked": self.unchecked,
+            "problems": self.problems,
+            "accepted": [asdict(regression) | {"reason": reason} for regression, reason in self.accepted.items()],
+            "on_both": [asdict(fault) for fault in self.on_both],
+            "first_calls": first_calls,
+            "rounds": self.rounds,
+            "seconds": self.seconds,
+            "peak_bytes": self.peak_bytes,
+            "old": self.old.model_dump(),
+            "new": self.new and self.new.model_dump(),
+        }
+
+    def as_report(self) -> GateReport:
+        entries = [Entry("regressed", it.kind, it.where, it.summary) for it in self.regressions]
+        entries += [Entry("accepted", it.kind, it.where, f"{why}: {it.summary}") for it, why in self.accepted.items()]
+        entries += [Entry("not checked", "on both stacks", it.where, it.summary) for it in self.on_both]
+        entries += [Entry("undecided", "the script", "can be judged", problem) for problem in self.problems]
+        entries += [Entry("not checked", "the script", text.split(": ")[0], text) for text in self.unchecked]
+        found = {entry.subject for entry in entries}
+        entries += [Entry("passed", kind, "the script", text) for kind, text in self._measured() if kind not in found]
+        new = self.new.label if self.new else "a stack that does not start"
+        return GateReport("check-upgrade", self.old.label, new, entries, self._differences() + self._first_call_lines())
+
+    def as_text(self) -> str:
+        lines = self._differences()
+        labelled = [(it.kind, it) for it in self.regressions] + [("accepted", it) for it in self.accepted]
+        for label, it in [*labelled, *(("on both stacks", fault) for fault in self.on_both)]:
+            lines += ["", f"{label}: {it.where}", *(f"    {text}" for text in (it.code, it.summary) if text)]
+        lines += ["", *(text for kind, text in self._measured() if kind != "crash"), *self._first_call_lines()]
+        lines += ["Not checked:", *(f"    {text}" for text in self.unchecked)] if self.unchecked else []
+        count = len(self.regressions)
+        verdict = "Could not tell." if self.problems else "No regression in what was checked."
+        verdict = f"{count} regression{'s' * (count > 1)}." if count else verdict
+        control = " This is not a ROCm result." if self.old.is_control and self.new and self.new.is_control else ""
+        return "\n".join([*lines, verdict + control]).strip("\n")
+
+    def _differences(self) -> list[str]:
+        differences = stack_differences(self.old, self.new) if self.new else {}
+        return [f"{name}: {old or 'none'}, then {new or 'none'}" for name, (old, new) in differences.items()]
+
+    def _measured(self) -> list[tuple[RegressionKind, str]]:
+        lines: dict[RegressionKind, str] = {}
+        if (tally := self.tally) and tally["checked"]:
+            counts = f"{tally['distinct_checked']:,} of {tally['distinct']:,} distinct calls"
+            lines |= {"wrong": f"Values: {counts} were checked on the new stack.", "crash": "It did not crash."}
+        if self.seconds:
+            old, new = self.seconds
+            lines["slower"] = f"Time in warm calls: {old:.3g} s, then {new:.3g} s; the best of {self.rounds} rounds."
+        if self.peak_bytes:
+            lines["memory"] = f"Peak memory: {', then '.join(map(_megabytes, self.peak_bytes))}."
+        return [(kind, lines[kind]) for kind in get_args(RegressionKind) if kind in lines]
+
+    def _first_call_lines(self) -> list[str]:
+        shown = self.first_calls[:_MOST_FIRST_CALLS]
+        return [f"First calls of {it.op}, beyond warm ones: {it.old:.2f} s, then {it.new:.2f} s." for it in shown]

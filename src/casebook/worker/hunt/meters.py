@@ -1,0 +1,196 @@
+"""Sit beneath a script and measure each operator: its time in one run, its memory in another. They check no value."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import time
+from typing import Any, Callable, Tuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from casebook.worker.hunt.call import Call, tensors_in
+from casebook.worker.hunt.messages import Reading, Readings, Site
+from casebook.worker.hunt.places import Places
+from casebook.worker.hunt.replacements import wrap_replacements
+
+# A long script is stopped once it has done nothing new for this long.
+_SECONDS_OF_REPEATS = 20.0
+_EXTRA_CALLS, _SECONDS_FOR_EXTRA_CALLS = 3, 0.3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+
+_Key = Tuple[Site, str, Any]
+
+
+class Meter(TorchDispatchMode):
+    """A *step* is a move from one site to another. Stacks that run other operators still take the same steps."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, script: str, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
+        super().__init__()
+        self._places, self._most_steps, self._stop = Places(script), most_steps, stop
+        self._readings: dict[_Key, Reading] = {}
+        self._steps, self._site, self._last_novelty = 0, Site("", "", "", False), time.monotonic()
+        self.paused = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arrived = time.perf_counter()
+        self._places.note_forward()
+        return self._meet(str(operator), operator, args, kwargs or {}, arrived)
+
+    def measure_replaced_functions(self) -> None:
+        """What such a function costs may lie outside its operators, so it is measured whole."""
+
+        def wrap(name: str, function: Any) -> Any:
+            @functools.wraps(function)
+            def measured(*args: Any, **kwargs: Any) -> Any:
+                return self._meet(name, function, args, kwargs, time.perf_counter())
+
+            return measured
+
+        wrap_replacements(wrap)
+
+    def readings(self, stopped: bool = False) -> Readings:
+        used_gpu = torch.cuda.is_initialized()
+        return {"readings": list(self._readings.values()), "steps": self._steps, "stopped": stopped, "gpu": used_gpu}
+
+    def _meet(self, name: str, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
+        if self.paused or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return function(*args, **kwargs)
+        site = self._places.site()
+        if site != self._site:
+            self._steps, self._site = self._steps + 1, site
+            idle = time.monotonic() - self._last_novelty > _SECONDS_OF_REPEATS
+            if self._steps >= self._most_steps if self._most_steps else idle:
+                self._stop(self.readings(stopped=True))
+        tensors = [tensor for tensor in tensors_in([*args, *kwargs.values()])[:8] if not tensor.is_nested]
+        key = site, name, tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        if key not in self._readings:
+            self._readings[key] = {"site": site, "op": name, "calls": 0}
+            self._last_novelty = time.monotonic()
+        reading = self._readings[key]
+        reading["calls"] += 1
+        self.paused = True
+        try:
+            return self._measure(reading, function, args, kwargs, arrived)
+        finally:
+            self.paused = False
+
+    def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
+        raise NotImplementedError
+
+
+class Stopwatch(Meter):
+    """It keeps each call's least time, which other programs on the machine can raise but never lower."""
+
+    _left = 0.0
+
+    def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
+        def timed() -> tuple[Any, float]:
+            _wait_for_gpu()
+            started = time.perf_counter()
+            result = function(*args, **kwargs)
+            _wait_for_gpu()
+            return result, time.perf_counter() - started
+
+        result, seconds = timed()
+        if reading["calls"] > 1:
+            reading["seconds"] = min(seconds, reading.get("seconds", seconds))
+            reading["pause"] = min(arrived - self._left, reading.get("pause", arrived - self._left))
+        else:
+            reading["first"] = seconds
+            if seconds > 1e-4 and _can_repeat(reading["op"], function, args, kwargs):  # the script may never repeat it
+                times: list[float] = []
+                while len(times) < _EXTRA_CALLS and sum(times) < _SECONDS_FOR_EXTRA_CALLS:
+                    times.append(timed()[1])
+                reading["seconds"] = min(times)
+        self._left = time.perf_counter()
+        return result
+
+
+class Gauge(Meter):
+    """Of torch's GPU memory once the script uses a GPU, and else of the process's resident memory."""
+
+    def __init__(self, script: str, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
+        super().__init__(script, most_steps, stop)
+        self._host = _HostMemory.open()
+        self._on_gpu, self._peak = False, 0
+
+    def readings(self, stopped: bool = False) -> Readings:
+        readings = super().readings(stopped)
+        self._take()
+        if self._on_gpu or self._host:
+            readings["peak"] = self._peak
+        return readings
+
+    def _take(self) -> tuple[int, int]:
+        """The bytes in use now, and the most since the last time that it was asked."""
+        if torch.cuda.is_initialized():
+            if not self._on_gpu:
+                self._on_gpu, self._peak = True, 0
+                for reading in self._readings.values():
+                    reading["extra"] = reading["kept"] = 0
+            counts = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
+            now, most = counts["current"], counts["peak"]
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            now, most = self._host.take() if self._host else (0, 0)
+        self._peak = max(self._peak, most)
+        return now, most
+
+    def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
+        before, on_gpu = self._take()[0], self._on_gpu
+        result = function(*args, **kwargs)
+        after, most = self._take()
+        before = before if on_gpu == self._on_gpu else 0
+        reading["extra"] = max(reading.get("extra", 0), most - before)
+        reading["kept"] = reading.get("kept", 0) + after - before
+        return result
+
+
+class _HostMemory:
+    """Linux's count, less what was in use before the script. See https://docs.kernel.org/filesystems/proc.html."""
+
+    def __init__(self) -> None:
+        self._status = os.open("/proc/self/status", os.O_RDONLY)
+        self._reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):  # so that what is freed stops being resident
+            ctypes.CDLL(None).mallopt(setting, 2**16)
+        self._start = 0
+        self._start = self.take()[0]
+
+    @classmethod
+    def open(cls) -> _HostMemory | None:
+        with contextlib.suppress(OSError, AttributeError, KeyError):
+            return cls()
+        return None
+
+    def take(self) -> tuple[int, int]:
+        fields = dict(re.findall(rb"(VmRSS|VmHWM|RssFile):\s*(\d+)", os.pread(self._status, 4096, 0)))
+        os.write(self._reset, b"5")
+        # Libraries' code is paged in as it is first run, and is no memory of the script's.
+        now, most, code = (int(fields[name]) * 1024 for name in (b"VmRSS", b"VmHWM", b"RssFile"))
+        return now - code - self._start, most - code - self._start
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _can_repeat(name: str, function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether calling it again changes nothing that the script could see."""
+    if not name.startswith(("aten.", "torch.")) or re.search("dropout|rand|normal|bernoulli|multinomial", name):
+        return False
+    is_random = any("seeded" in str(tag) for tag in getattr(function, "tags", ()))
+    call = Call(name, args, kwargs)
+    return not (call.written or (is_random and call.get("dropout_p") != 0))
