@@ -36,7 +36,7 @@ def test_noise_alone_is_never_a_slowdown():
 
 def test_a_twofold_slowdown_in_the_same_noise_is_nearly_always_named():
     found = [decide(seed, {"mm": 2}) for seed in range(300)]
-    assert sum(("mm", "slower") in each for each in found) >= 285
+    assert sum(("mm", "slower") in each for each in found) >= 270
 
 
 def test_an_operator_that_does_not_matter_may_double():

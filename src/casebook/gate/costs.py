@@ -13,7 +13,7 @@ SLOWER = 1.4
 SHARE, LEAST_SECONDS = 0.05, 0.005
 # Shorter pauses between operators are mostly our own measuring.
 LEAST_PAUSE = 0.001
-FEWEST_ROUNDS, ROUNDS_TO_CONFIRM, MOST_ROUNDS = 3, 6, 12
+FEWEST_ROUNDS, ROUNDS_TO_CONFIRM, MOST_ROUNDS = 3, 6, 14
 FIRST_CALL_SECONDS = 10.0
 LARGER, LEAST_BYTES = 1.2, 50_000_000
 
@@ -42,7 +42,7 @@ class Slowdown:
     growth: Growth
     verdict: Literal["slower", "unsure"]
     before_the_operator: bool  # the time passes in the Python code that leads up to it
-    slower_rounds: int
+    quicker_rounds: int  # of the old stack, than the new one's best
 
 
 class _Names:
@@ -107,7 +107,10 @@ def whole_seconds(sides: Sequence[Readings]) -> float:
 
 
 def slowdowns(rounds: Sequence[Round]) -> list[Slowdown]:
-    """An operator is slower if its best round is, and nearly every round agrees. More rounds settle the unsure."""
+    """An operator is slower if its best round is, and several old rounds clearly beat that one.
+
+    Noise only adds time, so for a false alarm it must spoil every new round and spare six old ones.
+    """
     least = max(SHARE * whole_seconds([each.old for each in rounds]), LEAST_SECONDS)
 
     def is_slower(old: float, new: float, ratio: float = SLOWER) -> bool:
@@ -116,13 +119,9 @@ def slowdowns(rounds: Sequence[Round]) -> list[Slowdown]:
     found = []
     for cost in (_warm_seconds, _pauses):
         for growth, pairs in _growths(rounds, cost).items():
-            agreeing = sum(is_slower(old, new, 1.25) for old, new in pairs)
+            agreeing = sum(is_slower(old, growth.new, 1.25) for old, _ in pairs)
             at_best = is_slower(growth.old, growth.new)
-            if (
-                at_best
-                and len(rounds) >= ROUNDS_TO_CONFIRM
-                and len(rounds) - agreeing <= (len(rounds) - ROUNDS_TO_CONFIRM) // 3
-            ):
+            if at_best and agreeing >= ROUNDS_TO_CONFIRM:
                 found.append(Slowdown(growth, "slower", cost is _pauses, agreeing))
             elif at_best or (len(rounds) < MOST_ROUNDS and 2 * sum(is_slower(*pair) for pair in pairs) > len(rounds)):
                 found.append(Slowdown(growth, "unsure", cost is _pauses, agreeing))

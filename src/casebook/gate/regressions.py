@@ -65,7 +65,7 @@ def from_slowdown(slowdown: Slowdown, rounds: int) -> Regression:
     growth = slowdown.growth
     what = "The Python code before it takes" if slowdown.before_the_operator else "Its warm calls take"
     ratio = f", {growth.new / growth.old:.1f} times as long" if growth.old else ""
-    agreed = f"It was slower in {slowdown.slower_rounds} of {rounds} rounds."
+    agreed = f"The old stack beat that in {slowdown.quicker_rounds} of {rounds} rounds."
     return _at_growth(
         "slower", f"{what} {growth.new:.3g} s in all, up from {growth.old:.3g} s{ratio}. {agreed}", growth
     )
