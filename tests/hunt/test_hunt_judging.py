@@ -260,3 +260,9 @@ def test_a_call_reaches_the_second_python_as_plain_data(tensor):
     others = {"dtype": torch.half, "device": torch.device("cpu"), "format": torch.channels_last, "alpha": 2j}
     [arrived], rest = referee._unpack(wire.loads(wire.dumps(referee._pack([[tensor], others]))))
     assert rest == others and arrived.dtype == tensor.dtype and torch.equal(arrived, tensor)
+
+
+def test_a_long_reduction_gets_no_more_room_than_a_tree_needs():
+    call, outputs = run("sum.default", [torch.rand(2**23)])
+    assert judging.judge(call, outputs)["kind"] == "right"
+    assert judging.judge(call, {"result": outputs["result"] * 0.999})["kind"] in FAULTS

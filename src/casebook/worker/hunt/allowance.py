@@ -28,6 +28,8 @@ _COMPOUND = re.compile(
 )
 # How any other operator rounds is unknown, so it is allowed what a sum of at least this many terms is.
 _LEAST_TERMS = 256
+# And no more than a sum of this many: a longer reduction should be a tree, whose error hardly grows.
+_MOST_TERMS = 2**16
 _LONGEST_STRICT_PRODUCT = 8192  # a longer sum, as over a vocabulary, may be split into very many narrow parts
 _NUDGE = 2.0**-22
 _NUDGES = 4
@@ -77,7 +79,8 @@ def _allowance(call: Call, output: Any, terms: int) -> Allowance:
     steps = 8 if _COMPOUND.fullmatch(call.family) else 2 if re.fullmatch(ATTENTION, call.family) else 1
     # Winograd and FFT algorithms round more than the plain sum does.
     room = steps * (1 if not _CONVOLVES.fullmatch(call.family) else 2 if narrow or dropped else 4)
-    per_size, per_spread = rounding_rates(eps, terms if is_product else max(terms, _LEAST_TERMS), dropped)
+    counted = terms if is_product else min(max(terms, _LEAST_TERMS), _MOST_TERMS)
+    per_size, per_spread = rounding_rates(eps, counted, dropped)
     # fp16 gradients often lie among the subnormal numbers, whose steps are even. Wider types may flush them to zero.
     subnormal_steps = HEADROOM * (2 if is_product else 4 * steps**4)
     return Allowance(
