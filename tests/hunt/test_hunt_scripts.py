@@ -130,3 +130,12 @@ def test_a_method_that_the_script_replaces_is_listed_as_unchecked(hunt):
     """
     done = hunt(source)
     assert (done.returncode, [row["op"] for row in done.found["unchecked"]]) == (0, ["torch.Tensor.softmax"])
+
+
+def test_replacing_a_function_that_computes_nothing_raises_no_alarm(hunt):
+    source = """
+        import torch
+        torch.empty_like = lambda tensor: torch.full_like(tensor, 7)
+        torch.empty_like(torch.ones(3))
+    """
+    assert hunt(source).returncode == 0

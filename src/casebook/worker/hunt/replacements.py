@@ -14,6 +14,7 @@ import torch
 import torch.library
 
 from casebook.worker.hunt.call import family_of, resolve
+from casebook.worker.hunt.reference import does_arithmetic
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.linalg", "torch.fft", "torch.special")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -65,9 +66,11 @@ def wrap_replacements(wrap: Callable[[str, Any], Any]) -> None:
 
     class Noticing(types.ModuleType):
         def __setattr__(self, attribute: str, value: Any) -> None:
+            name = f"{self.__name__}.{attribute}"
+            _replaced_later.discard(name)
             if _replaces_an_operator(attribute, value):
-                _replaced_later.add(f"{self.__name__}.{attribute}")
-                value = wrap(f"{self.__name__}.{attribute}", value)
+                _replaced_later.add(name)
+                value = wrap(name, value)
             super().__setattr__(attribute, value)
 
         def __reduce__(self) -> Any:  # dill and cloudpickle know a module only by its exact type
@@ -95,10 +98,13 @@ def _replaces_an_operator(attribute: str, value: Any) -> bool:
 
 
 def _is_an_operator(family: str) -> bool:
+    """One that computes a tensor. ATen also knows such names as `save` and `empty_like`."""
+    if family in ("cross_entropy", "interpolate", "normalize"):
+        return True
     with contextlib.suppress(AttributeError, RuntimeError):
-        return family in ("cross_entropy", "interpolate", "normalize") or bool(
-            getattr(torch.ops.aten, family).overloads()
-        )
+        packet = getattr(torch.ops.aten, family)
+        results = [result for name in packet.overloads() for result in getattr(packet, name)._schema.returns]
+        return does_arithmetic(family) and any("Tensor" in str(result.type) for result in results)
     return False
 
 
