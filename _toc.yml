@@ -39,6 +39,7 @@ parts:
       - file: book/manual/running
       - file: book/manual/emulator
       - file: book/manual/new-release
+      - file: book/manual/check-upgrade
       - file: book/manual/contributing-a-run
       - file: book/manual/doctor
       - file: book/manual/targets

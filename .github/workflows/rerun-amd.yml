@@ -18,7 +18,10 @@ jobs:
       - uses: actions/checkout@v4
       - name: Run every case
         # Status 1 means that a fault was found, which is a result worth publishing.
-        run: scripts/run -p large_downloads=true || [ $? -eq 1 ]
+        run: scripts/run -p large_downloads=true -p "allow_gpu_reset=$ALLOW_GPU_RESET" || [ $? -eq 1 ]
+        env:
+          # Set this repository variable too if the runner's GPU drives no screen.
+          ALLOW_GPU_RESET: ${{ vars.AMD_RUNNER_MAY_RESET == 'true' }}
       - uses: actions/upload-artifact@v4
         if: always()
         with:

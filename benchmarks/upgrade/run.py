@@ -1,8 +1,9 @@
 """Whether check-upgrade names faults that are planted in the new stack, and stays quiet on a stack against itself.
 
-    python benchmarks/upgrade/run.py [--same 20] [--busy 2] [--no-faults]
+    python benchmarks/upgrade/run.py [--same 20] [--busy 2] [--jobs 1] [--no-faults]
 
---busy starts that many other processes, which compute in bursts of random length.
+--busy starts that many other processes, which compute in bursts of random length. --jobs runs that many
+checks at once, so that they compete for the device.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SCRIPT = Path(__file__).with_name("train.py")
@@ -90,16 +92,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--same", type=int, default=20)
     parser.add_argument("--busy", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--no-faults", action="store_true")
     options = parser.parse_args()
     planted = {f"{name} ({kind})": BENEATH.format(op=op, damage=how) for name, (kind, op, how) in FAULTS.items()}
     planted |= {"conv2d is replaced, and runs twice (slower)": REPLACED, "no fused attention": NO_FUSED_ATTENTION}
+    startups = {} if options.no_faults else planted
+    startups |= {f"against itself, {number + 1}": "" for number in range(options.same)}
     others = [subprocess.Popen([sys.executable, "-c", BURSTS]) for _ in range(options.busy)]
     try:
-        for name, startup in {} if options.no_faults else planted.items():
-            show(name, *check(startup))
-        for number in range(options.same):
-            show(f"against itself, {number + 1}", *check(""))
+        with ThreadPoolExecutor(options.jobs) as pool:
+            for name, outcome in zip(startups, pool.map(check, startups.values()), strict=True):
+                show(name, *outcome)
     finally:
         for other in others:
             other.kill()

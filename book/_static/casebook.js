@@ -79,7 +79,7 @@
     measured: "measured in a run",
     reported: "reported upstream",
     emulated: "emulated; no card has run this pair",
-    inferred: "inferred from upstream's reports",
+    inferred: "inferred from the case's known scope; no card has run this pair",
   };
 
   async function stackPicker(form) {
