@@ -43,6 +43,7 @@ def _settings(build: Build, card: Card) -> dict[str, str]:
     # What MIOpen learns from an emulator's made-up times must never reach a card's own database.
     notes = emulator_cache() / "miopen" / f"{Path(build.choice).name}-{card.target}"
     settings = {"MIOPEN_USER_DB_PATH": str(notes / "db"), "MIOPEN_CUSTOM_CACHE_DIR": str(notes / "kernels")}
+    settings["AMD_COMGR_CACHE_DIR"] = str(emulator_cache() / "comgr")  # or it fills ~/.cache/comgr
     if not build.parts:
         return settings
     # Debian's builds look under /usr.

@@ -20,6 +20,8 @@ _IDLE = re.compile(
     r"s_(wait|nop|setprio|delay_alu|clause|sleep|denorm_mode|(set_)?inst_prefetch|prefetch|[di]cache_inv|gl1_inv)"
     r"|s_version|s_sendmsg sendmsg\(MSG_DEALLOC_VGPRS\)|s_barrier_signal -1|s_round_mode 0x0|v_nop"
     r"|buffer_gl\d_inv|global_(inv|wb)"
+    # It leaves the waits between instructions to the kernel: https://github.com/llvm/llvm-project/pull/170319
+    r"|s_setreg_imm32_b32 hwreg\(HW_REG_WAVE_SCHED_MODE, 0, 2\)"
 )
 _ENDS_BLOCK = re.compile(r"s_(c?branch|setpc|barrier|endpgm|trap)|lacking")
 _RDNA3_NAMES = {
