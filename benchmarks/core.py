@@ -19,30 +19,6 @@ def small_sum(device):
     return float(torch.ones(8, device=device).sum())
 
 
-def healthy_products(device):
-    import random
-
-    import torch
-
-    draw, worst, fixed_alarms = random.Random(0), 0.0, 0
-    alarmed = []
-    torch.manual_seed(0)
-    for index in range(200):
-        dtype = (torch.float32, torch.float16, torch.bfloat16)[index % 3]
-        k = (1, 65536)[index // 3] if index < 6 else int(65536 ** draw.random())
-        make = torch.randn if index % 2 else torch.rand  # same-signed terms are the harder case for a sum
-        a, b = (make(shape, device=device).to(dtype) for shape in [(draw.randint(1, 96), k), (k, draw.randint(1, 96))])
-        verdict = judge_product(a @ b, a, b)
-        if not verdict["ok"]:
-            alarmed.append([str(dtype), *a.shape, b.shape[1], make.__name__, verdict["worst_ratio"]])
-        worst = max(worst, verdict["worst_ratio"])
-        try:
-            torch.testing.assert_close(a @ b, (a.double() @ b.double()).to(dtype))
-        except AssertionError:
-            fixed_alarms += 1
-    return {"alarms": alarmed or "no", "worst": worst, "fixed_alarms": fixed_alarms}
-
-
 def time_oracle(rows, device):
     import time
 
@@ -86,13 +62,6 @@ def main():
         script = [sys.executable, "-c", f"import torch; float(torch.ones(8, device={device!r}).sum())"]
         afresh = statistics.median(seconds(lambda: subprocess.run(script, check=True)) for _ in range(3))
         print(f"isolated probe: {forked:.3f} s; fresh process: {afresh:.2f} s; ratio {forked / afresh:.3f}")
-
-        healthy = stack.probe(healthy_products).value
-        print(
-            "200 healthy products: {alarms} alarms, worst ratio {worst:.2f}; assert_close: {fixed_alarms}".format(
-                **healthy
-            )
-        )
 
         rows = 200_000 if device == "cpu" else 2_000_000
         times = stack.probe(time_oracle, rows=rows).value
