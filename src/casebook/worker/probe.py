@@ -14,7 +14,7 @@ from casebook.worker import wire
 from casebook.worker.bootstrap import run_source
 from casebook.worker.emulators import is_unsupported, take_activity
 
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|can't allocate memory|ResourceExhausted|ALLOC_FAILED|bad_alloc", re.I
 )
 # Python's words, and torch's. torch does not bring NumPy with it.
@@ -101,4 +101,4 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if isinstance(error, ImportError) and str(error).startswith("cannot import name"):
         return {"status": "skipped", "detail": f"the stack is too old or too new: {str(error).split(' (')[0]}"}
     detail = f"{type(error).__name__}: {error}"[:2000]
-    return {"status": "out of memory" if _OUT_OF_MEMORY.search(detail) else "error", "detail": detail}
+    return {"status": "out of memory" if OUT_OF_MEMORY.search(detail) else "error", "detail": detail}

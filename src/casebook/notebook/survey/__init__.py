@@ -1,0 +1,1 @@
+"""The operator survey: common operators, crossed with the limits at which GPU kernels tend to break."""

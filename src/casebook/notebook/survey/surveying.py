@@ -1,0 +1,198 @@
+"""What the survey's notebook calls."""
+
+import itertools
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from dataclasses import asdict, replace
+from typing import cast
+
+from casebook.cases import all_cases
+from casebook.notebook.chapter import Chapter
+from casebook.notebook.checks import Ruling
+from casebook.notebook.survey import picture
+from casebook.notebook.survey.cells import LIMITS, PACES, Cell
+from casebook.notebook.survey.operators import BY_NAME, FAMILIES, OPERATORS, Operator
+from casebook.notebook.survey.scripts import fault_files
+from casebook.notebook.survey.sweeping import Budget, Sweep
+from casebook.notebook.survey.tracing import Traced, Tracer, Tried, causes_among
+from casebook.notebook.survey.trying import Answers, Journal, LinkLost, Prober
+from casebook.problems import CasebookError, did_you_mean
+from casebook.runs.known_faults import caveat, has_signature
+from casebook.runs.records import LEFT_TO_RESUME, Boundary, Finding, add_up
+from casebook.runs.surveyed import CellState, Limit, Surveyed, SurveyFault, Untried
+from casebook.stack import Stack
+from casebook.worker.survey.checking import memory_of
+
+_MOST_HOST_MEMORY = 4e9
+WHY_UNTRIED: dict[Untried, str] = {
+    "no time": "the time budget ended first; --resume goes on",
+    "no room": "they need more memory than the budget",
+    "too slow": "they took too long, or would have",
+    "refused": "torch declined them, which is no fault",
+    "no reference": "only a reference as large as the call would do",
+    "behind a fault": "a smaller call, or the forward pass, already fails",
+    "on the CPU": "the emulator gave them to none of AMD's libraries",
+    "beyond the emulator": "the emulator lacks something that they need",
+    "undecided": "something other than the operator failed",
+    "invalid": "this torch has no such call",
+}
+
+
+def chosen_operators(text: str) -> list[Operator]:
+    families = {family.replace(" ", "_"): family for family in FAMILIES}
+    names = _chosen(text, [*families, *BY_NAME], "operator or family")
+    return [it for it in OPERATORS if not names or it.name in names or it.family in map(families.get, names)]
+
+
+def _chosen(text: str, known: list[str], what: str) -> list[str]:
+    names = re.findall(r"[^\s,]+", text)
+    for name in names:
+        if name not in known:
+            raise CasebookError(f'The survey has no {what} "{name}". {did_you_mean(name, known)}')
+    return names
+
+
+class Survey:
+    """Empty `operators` and `limits` mean all, and a budget of 0 means one that suits the device."""
+
+    def __init__(
+        self, case: Chapter, stack: Stack, operators: str, limits: str, gigabytes: float, minutes: float, seed: int
+    ) -> None:
+        self.operators = chosen_operators(operators)
+        self._case, self._stack = case, stack
+        self._tried: dict[str, Tried] = defaultdict(list)  # by check
+        self._traced: dict[str, list[Traced]] = {}
+        self._stopped = ""  # why, if the stack could not go on
+        self._edges_left = 0
+        kind = "emulator" if case.emulated else "cpu" if case.device == "cpu" else "gpu"
+        self._pace = PACES[kind]
+        self._memory = stack.probe(memory_of)
+        free = self._memory.get("free", 0)
+        memory = int(gigabytes * 1e9 or (0.8 * free if kind == "gpu" else min(free / 2, _MOST_HOST_MEMORY)))
+        chosen = cast(tuple[Limit, ...], tuple(_chosen(limits, list(LIMITS), "limit")) or LIMITS)
+        self._budget = Budget(60 * (minutes or self._pace.minutes), memory, chosen, time.monotonic())
+        self._probe, self._journal = Prober(stack, seed, memory), Journal(case.journal)
+        self._answers = Answers(self._probe, self._journal, (gigabytes, stack.timeout))
+
+    def run(self) -> None:
+        if not self._memory.ok:
+            return
+        sweep = Sweep(self._stack, self._answers, self._pace, self._budget)
+        try:
+            try:
+                sweep.run(self.operators)
+            finally:
+                for cell, answer in sweep.found.values():
+                    self._tried[cell.check].append((cell, answer))
+            for check, tried in self._tried.items():
+                self._traced[check] = [self._trace(cause, tried) for cause in causes_among(tried)]
+        except LinkLost as lost:
+            self._stopped = str(lost)
+
+    def _trace(self, cause: Tried, tried: Tried) -> Traced:
+        cell, answer = cause[0]
+        key = "traced", cell.arguments, self._probe.seed
+        if kept := self._journal.get(*key):
+            edge = kept["boundary"] and Boundary(**kept["boundary"])
+            traced = Traced(Ruling(kept["verdict"], kept["reason"], edge), kept["fault"] and SurveyFault(**kept["fault"]))
+        else:
+            print(f"Tracing {cell.check}", flush=True)
+            in_time = not self._budget.spent() or not cell.axis
+            traced = Tracer(self._probe, cell, answer, tried).trace(with_edge=in_time)
+            self._edges_left += not in_time
+            if in_time:
+                dumped = {"boundary": traced.ruling.boundary, "fault": traced.fault}
+                self._journal.put(asdict(traced.ruling) | {k: v and v.model_dump() for k, v in dumped.items()}, *key)
+        others = [other.name for other, _ in cause[1:]]
+        sentences = [traced.ruling.reason, *([f"{len(others)} more cells fail, such as {others[0]}"] if others else [])]
+        traced, about_case = self._with_known_case(traced)
+        reason = " ".join(sentence.rstrip(".") + "." for sentence in [*sentences, *about_case])
+        return replace(traced, ruling=replace(traced.ruling, reason=reason))
+
+    def _with_known_case(self, traced: Traced) -> tuple[Traced, list[str]]:
+        if not (fault := traced.fault):
+            return traced, []
+        edge, edges = traced.ruling.boundary, []
+        if edge and isinstance(edge.last_good, int) and isinstance(edge.first_bad, int):
+            others = [size for axis, size in fault.witness.sizes.items() if axis != edge.axis]
+            groups = (group for count in range(len(others) + 1) for group in itertools.combinations(others, count))
+            edges = [(edge.last_good * math.prod(group), edge.first_bad * math.prod(group)) for group in groups]
+        case = next((it for it in all_cases() if has_signature(it, fault.operators, fault.witness.dtype, edges)), None)
+        if not case:
+            return traced, []
+        sentences = [f"It matches the known case {case.name}", *filter(None, [caveat(case, self._case.facts)])]
+        return replace(traced, fault=fault.model_copy(update={"known_case": case.name})), sentences
+
+    def show(self) -> None:
+        """The picture of operators by limits."""
+        passes = [self._surveyed(tried) for tried in self._tried.values()]
+        if not passes:
+            self._case.say(f"No picture here: {self._stopped or self._memory.reason}.", evidence="device")
+            return
+        caption = picture.describe(passes)
+        self._case.figure(picture.draw_survey, passes, caption=caption, alt=picture.ALT + caption, evidence="device")
+
+    def record(self) -> list[Finding]:
+        """Record a finding for each pass of each operator, and one more for each further fault. Returns the faults."""
+        findings = []
+        for check, tried in self._tried.items():
+            surveyed, traced = self._surveyed(tried), self._traced.get(check, [])
+            operators = add_up(answer.operators for _, answer in tried)
+            for place, it in enumerate(sorted(traced, key=lambda it: not it.fault) or [Traced(_ruling(tried), None)]):
+                own = surveyed if not place else Surveyed(operator=surveyed.operator, backward=surveyed.backward)
+                name = f"{check}, fault {place + 1}" if place else check
+                findings.append(self._case.record_pass(name, it.ruling, own.model_copy(update={"fault": it.fault}), operators))
+                self._case.offer(fault_files(findings[-1], self._case.facts))
+        return [finding for finding in findings if finding.verdict == "reproduced"]
+
+    def record_coverage(self) -> None:
+        """Say what was not tried, and why."""
+        answers = [answer for tried in self._tried.values() for _, answer in tried]
+        untried = Counter(answer.state for answer in answers if answer.state in WHY_UNTRIED)
+        if rows := [{"cells": untried[state], "why": why} for state, why in WHY_UNTRIED.items() if untried[state]]:
+            self._case.table(rows, f"Of {len(answers):,} cells, these got no verdict.", evidence="device")
+        parts = [f"{count:,} {state}" for state, count in untried.most_common()]
+        reason = f"{untried.total():,} of {len(answers):,} cells got no verdict: {', '.join(parts)}"
+        left = {LEFT_TO_RESUME: untried["no time"] + self._edges_left}
+        if self._stopped or not self._memory.ok:
+            verdict = "skipped" if self._memory.status == "skipped" else "inconclusive"
+            self._case.conclude("the survey", "device", verdict, self._stopped or self._memory.reason)
+        elif untried or self._edges_left:
+            self._case.conclude("cells not tried", "device", "skipped", reason, **left)
+
+    def map_of(self, name: str) -> None:
+        """Right and wrong over an operator's first two axes, around its first fault if it has one."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _surveyed(tried: Tried) -> Surveyed:
+        cells: dict[CellState, list[str]] = defaultdict(list)
+        unreached: dict[Limit, Counter[Untried]] = defaultdict(Counter)
+        for cell, answer in tried:
+            if answer.ran:
+                cells[answer.state].append(cell.name)
+            else:
+                unreached[cell.limit][cast(Untried, answer.state)] += 1
+        first: Cell = tried[0][0]
+        return Surveyed.model_validate(
+            {"operator": first.operator.name, "backward": first.backward, "cells": cells, "unreached": unreached}
+        )
+
+
+def _ruling(tried: Tried) -> Ruling:
+    """For a pass with no traced fault."""
+    for cell, answer in tried:
+        if answer.failed or (answer.ran and answer.state == "undecided"):
+            return Ruling("inconclusive", f"at {cell.name}: {answer.detail}")
+    if right := [cell for cell, answer in tried if answer.state == "right"]:
+        reached = {cell.limit for cell in right}
+        missed = [limit for limit in LIMITS if limit in {cell.limit for cell, _ in tried} - reached]
+        reason = f"right in {len(right)} of its {len(tried)} cells"
+        return Ruling("clean", reason + (f"; none of those at {', '.join(missed)} got a verdict" if missed else ""))
+    answer = tried[0][1]
+    why = WHY_UNTRIED[cast(Untried, answer.state)]
+    if answer.state == "too slow":  # so small a call has hung
+        return Ruling("inconclusive", answer.detail or why)
+    return Ruling("skipped", f"no cell got a verdict: {why}" + (f" ({answer.detail})" if answer.state != "on the CPU" else ""))
