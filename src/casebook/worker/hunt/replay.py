@@ -12,6 +12,7 @@ from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.operators import check_operator
 
 check = check_operator  # the name that chapters written by release 0.1 import from here
+_MOST_SAVED_BYTES = 2**26
 
 
 def replay(recipe: Recipe, variation: Variation, saved: str | None = None, **options: Any) -> Verdict:
@@ -29,6 +30,11 @@ def replay(recipe: Recipe, variation: Variation, saved: str | None = None, **opt
     verdict = check_operator(recipe["name"], scope["make_inputs"], **options)
     verdict.pop("ok", None)  # a worker is replaced after a wrong result, which a long search cannot afford
     return verdict
+
+
+def is_worth_saving(call: Call) -> bool:
+    """Made-up values may show a fault, and yet a workaround should hold for the script's own."""
+    return sum(tensor.numel() * tensor.element_size() for _, tensor in call.tensors()) <= _MOST_SAVED_BYTES
 
 
 def save_inputs(call: Call, path: str) -> None:

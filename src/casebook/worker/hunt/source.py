@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterable
 
 from casebook.worker.hunt.messages import Argument, Recipe, TensorSpec
@@ -11,6 +12,7 @@ _STRIDED = [
     "    length = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))",
     "    return values.new_zeros(length).as_strided(values.shape, strides, offset).copy_(values)",
 ]
+_TERM = re.compile(r"(- )?(\w+)(?: \* (\d+) // (\d+))?")
 # A GPU's kernels for narrow types keep these in fp32.
 _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
@@ -38,6 +40,15 @@ def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) 
 
 def specs_of(entry: Argument) -> list[TensorSpec | None]:
     return [entry["tensor"]] if "tensor" in entry else entry.get("tensors", [])
+
+
+def size_of_dim(dim: str, sizes: dict[str, int]) -> int:
+    """A dim is a sum of axes and numbers, each perhaps scaled. One that only the forward call knows counts as 1."""
+    total = 0
+    for sign, name, times, over in _TERM.findall(dim) if "forward" not in dim else [("", "1", "", "")]:
+        term = (int(name) if name.isdigit() else sizes[name]) * int(times or 1) // int(over or 1)
+        total += -term if sign else term
+    return total
 
 
 def setting_lines(recipe: Recipe, more: Iterable[str] = ()) -> list[str]:
