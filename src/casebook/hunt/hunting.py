@@ -9,6 +9,7 @@ from typing import TextIO
 
 from casebook.cases import Case, all_cases
 from casebook.hunt.experiments import run_experiments
+from casebook.hunt.folding import fold_into_earlier
 from casebook.hunt.handover import case_name, hand_over
 from casebook.hunt.known import known_case
 from casebook.hunt.replaying import Replayer
@@ -49,13 +50,13 @@ def hunt(
             watched = session.run(arguments, seconds)
             try:
                 for fault in watched.faults:
-                    _follow_up(fault, stack, session.folder, facts, cases, out)
+                    _follow_up(fault, watched.faults, stack, session.folder, facts, cases, out)
             except KeyboardInterrupt:
                 progress("\nStopped. Keeping what was found.")
                 for fault in watched.faults:
                     _keep_unfinished(fault, facts, cases, out)
     watched.unconfirmed = [fault for fault in watched.faults if fault.doubt]
-    watched.faults = [fault for fault in watched.faults if not fault.doubt]
+    watched.faults = [fault for fault in watched.faults if not (fault.doubt or fault.explained)]
     result = Hunt(facts, watched, chosen.flags, python)
     if watched.faults:
         out.mkdir(parents=True, exist_ok=True)
@@ -72,7 +73,11 @@ def _require_writable(out: Path) -> None:
         raise CasebookError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
-def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, cases: list[Case], out: Path) -> None:
+def _follow_up(
+    fault: Fault, faults: list[Fault], stack: Stack, scratch: str, facts: StackFacts, cases: list[Case], out: Path
+) -> None:
+    if fold_into_earlier(fault, faults):
+        return
     if fault.replaced_by_script:
         fault.remarks.append(_REPLACED)
         fault.doubt = NO_REPLAY if facts.emulator else ""
@@ -84,11 +89,13 @@ def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, case
         if fault.replayed:
             shrink(replayer)
             run_experiments(replayer, facts.vendor)
+        if fold_into_earlier(fault, faults):  # now that its edges are known
+            return
         fault.doubt = replayer.doubt
         if fault.doubt:
             return
         tensors = None
-        if fault.saved and fault.replayed:
+        if fault.values == "saved" and fault.replayed:
             tensors = stack.probe(cut_saved_inputs, recipe=fault.recipe, sizes=fault.sizes, saved=fault.saved).value
         if fault.values == "saved" and not tensors:
             fault.values = "random"
@@ -101,6 +108,8 @@ def _follow_up(fault: Fault, stack: Stack, scratch: str, facts: StackFacts, case
 
 
 def _keep_unfinished(fault: Fault, facts: StackFacts, cases: list[Case], out: Path) -> None:
+    if fault.explained:
+        return
     if facts.emulator and not fault.files:
         fault.doubt = fault.doubt or "Ctrl-C came before it was confirmed"
     elif fault.recipe and not fault.files and not fault.replaced_by_script:

@@ -1,7 +1,8 @@
 """A hunt's outcome, for a person and for a program."""
 
 import shlex
-from dataclasses import dataclass
+import textwrap
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,9 @@ class Hunt:
         rough = [f"{row['op']} at {row.get('location', 'an unknown line')}: {row['summary']}" for row in tally["rough"]]
         lines += _listed("Inconclusive:", doubted)
         lines += _listed("Not checked:", unchecked)
+        if names := dict.fromkeys(name.split(".")[1] for name in tally.get("same_kernel", [])):
+            caveat = "Compared only with the same kernel in float64, which would share a slip in its logic"
+            lines += textwrap.wrap(f"{caveat}: {', '.join(names)}.", 120, subsequent_indent="  ")
         lines += _listed("Lost a little precision, too little to count as a fault:", rough)
         if self.stack.vendor != "cpu" and tally["calls"] and not tally.get("used_gpu"):
             lines.append("The script never used the GPU, so this says nothing of it.")
@@ -162,8 +166,11 @@ def _fault_as_json(fault: Fault) -> dict[str, Any]:
         "boundaries": [
             {"axis": edge.axis, "last_good": edge.last_good, "first_bad": edge.first_bad, "with": edge.others}
             | {"exact": edge.exact and fault.kind != "lost precision"}
+            | {"fails_up_to": edge.fails_up_to, "product": edge.product and asdict(edge.product)}
             for edge in fault.edges
         ],
+        "islands": [asdict(island) for island in fault.islands],
+        "also": [{"op": other.name, "location": (other.place["line"] or {}).get("location")} for other in fault.also],
         "rate": fault.rate and {"failures": fault.rate.failures, "runs": fault.rate.runs},
         "tried": [{"change": test.change, "result": test.result} for test in fault.experiments],
         "workarounds": fault.workarounds,

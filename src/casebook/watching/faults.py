@@ -6,10 +6,46 @@ from typing import Literal
 
 from casebook.search import Rate, machine_terms
 from casebook.worker.hunt.messages import Place, Recipe, TensorSpec, Variation, Verdict
-from casebook.worker.hunt.source import specs_of
+from casebook.worker.hunt.source import size_of_dim, specs_of
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 FaultKind = Literal["wrong result", "lost precision", "crash", "error"]
+
+
+def _with_terms(size: int) -> str:
+    terms = machine_terms(size)
+    return f"{size:,}" + (f" ({', '.join(terms)})" if terms else "")
+
+
+@dataclass(frozen=True)
+class Product:
+    """An edge that lies where several axes multiply to one number, whatever each of them is."""
+
+    axes: list[str]
+    last_good: int
+    first_bad: int
+
+    def describe(self) -> str:
+        line = f"{' x '.join(self.axes)}: right at {_with_terms(self.last_good)} elements, fails at {self.first_bad:,}"
+        power = 2 ** (self.first_bad.bit_length() - 1)
+        return line + (f", so the limit may be {_with_terms(power)}" if self.last_good < power < self.first_bad else "")
+
+
+@dataclass(frozen=True)
+class Island:
+    """Sizes that fail, with a larger one that is right."""
+
+    axis: str
+    first_bad: int
+    last_bad: int
+    right_again: int
+    fails_again: int | None  # a still larger size that fails, as where only whole tiles are right
+
+    def describe(self) -> str:
+        if self.fails_again:
+            return f"{self.axis}: no threshold: right again at {self.right_again:,}, fails at {self.fails_again:,}"
+        span = f"from {self.first_bad:,} to {self.last_bad:,}"
+        return f"{self.axis}: an island: fails {span}, right again at {self.right_again:,}"
 
 
 @dataclass(frozen=True)
@@ -20,15 +56,18 @@ class AxisEdge:
     others: dict[str, int]  # the sizes of the other axes, at which it was found
     exact: bool  # the two are neighbours, and each did the same again in a fresh process
     smallest_valid: int = 1
+    fails_up_to: int | None = None  # for a threshold, the largest size tried; none past the edge was right
+    product: Product | None = None
 
     def describe(self, gradual: bool) -> str:
-        terms = machine_terms(self.last_good)
-        good = f"{self.last_good:,}" + (f" ({', '.join(terms)})" if terms and not gradual else "")
         if gradual:
-            return (
-                f"{self.axis}: the error grows by degrees, and passes the limit between {good} and {self.first_bad:,}"
-            )
-        return f"{self.axis}: right at {good}, fails at {self.first_bad:,}" + ("" if self.exact else " (not confirmed)")
+            between = f"{self.last_good:,} and {self.first_bad:,}"
+            return f"{self.axis}: the error grows by degrees, and passes the limit between {between}"
+        if self.product:
+            return f"{self.product.describe()}; in your call, from {self.axis} = {self.first_bad:,}"
+        line = f"{self.axis}: right at {_with_terms(self.last_good)}, fails at {self.first_bad:,}"
+        line += f" and at each larger size tried, up to {self.fails_up_to:,}" if self.fails_up_to else ""
+        return line + ("" if self.exact else " (not confirmed)")
 
 
 @dataclass(frozen=True)
@@ -57,7 +96,7 @@ class Fault:
     place: Place
     recipe: Recipe | None = None
     values: str = "random"  # what shows it: "random", "constant" or "saved"
-    saved: str | None = None  # the script's tensors, on the stack's machine
+    saved: str | None = None  # the script's tensors, on the stack's machine, unless they are large and not needed
     replaced_by_script: bool = False  # the call is of a function that the script put in the place of torch's
     said: str = ""  # an error's full text, or what a dying process printed
 
@@ -68,7 +107,10 @@ class Fault:
     sizes: dict[str, int] = field(default_factory=dict)  # the smallest that still fail
     verdict: Verdict = field(default_factory=lambda: Verdict())  # at those sizes, or else on the script's own call
     edges: list[AxisEdge] = field(default_factory=list)
+    islands: list[Island] = field(default_factory=list)
     experiments: list[Experiment] = field(default_factory=list)
+    also: list["Fault"] = field(default_factory=list)  # later alarms that this one explains
+    explained: bool = False  # it is in an earlier fault's `also`
     remarks: list[str] = field(default_factory=list)
 
     files: dict[str, str] = field(default_factory=dict)  # "reproducer", "report", "notebook" and "tensors"
@@ -96,7 +138,8 @@ class Fault:
     def edge_lines(self) -> list[str]:
         """An edge may hold only once the axes before it have been reduced."""
         lines = [edge.describe(self.kind == "lost precision") for edge in self.edges]
-        return [f"then {line}" if index else line for index, line in enumerate(lines)]
+        lines = [f"then {line}" if index else line for index, line in enumerate(lines)]
+        return lines + [island.describe() for island in self.islands]
 
     @property
     def workarounds(self) -> list[str]:
@@ -122,4 +165,4 @@ def largest_tensor(recipe: Recipe, sizes: dict[str, int]) -> int:
     """Roughly, in elements. A product's result may be larger than any of its inputs."""
     shapes = [spec["dims"] for spec in tensor_specs(recipe)]
     shapes.append([axis for axis, places in recipe["cuts"].items() if places[0] >= 0])
-    return max(math.prod(sizes.get(dim) or (int(dim) if dim.isdigit() else 1) for dim in dims) for dims in shapes)
+    return max(math.prod(size_of_dim(dim, sizes) for dim in dims) for dims in shapes)

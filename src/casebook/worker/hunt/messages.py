@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypedDict
 
 VerdictKind = Literal["right", "rough", "lost precision", "wrong result"]
+Witness = Literal["decomposition", "finite differences"]
 FAULTS = ("wrong result", "lost precision")
 
 
@@ -16,6 +17,10 @@ class Verdict(TypedDict, total=False):
     output: str  # the expression that names it, such as "result[1]"
     worst_ratio: float  # the largest error over its bound
     error: float  # the largest error as a share of the right value
+    astray: float  # the share of values that are far from the reference, even if their bound allows it
+    same_kernel: bool  # the reference ran the kernel that it judged, in float64
+    witness: Witness  # what showed that kernel to be wrong in float64 too, and made the reference in its place
+    spoilt_inputs: bool  # where values are wrong: an input held NaN, infinity or a huge number
     # Where values are wrong: the worst few as (place, right value, bound), and the bound as torch.isclose takes it.
     spots: list[tuple[list[int], float, float]]
     rtol: float
@@ -24,6 +29,7 @@ class Verdict(TypedDict, total=False):
     picture: list[list[float]]
     reference: list[list[float]]
     difference: list[list[float]]
+    excess: list[list[float]]  # each error over its bound
     extent: list[int]
     # From a replay:
     ok: bool
@@ -57,6 +63,7 @@ class Argument(TypedDict, total=False):
     tensor: TensorSpec
     tensors: list[TensorSpec | None]
     code: str
+    made: str  # the code for a tensor whose values must fit the sizes, as offsets must
     wide: str  # the code for the float64 reference, where that differs
 
 
@@ -171,6 +178,7 @@ class Tally(TypedDict, total=False):
     used_gpu: bool
     unchecked: list[UncheckedOperator]
     rough: list[RoughOperator]
+    same_kernel: list[str]  # the operators for which float64 on the same kernel was the only reference
     # On an emulator:
     operators: OperatorCounts
     lacks: list[str]

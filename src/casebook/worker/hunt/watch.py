@@ -24,7 +24,7 @@ from casebook.worker.hunt.recipe import current_settings, describe
 from casebook.worker.hunt.referee import share_through, verdict_on
 from casebook.worker.hunt.reference import RANDOM, does_arithmetic, require_checkable, require_plain
 from casebook.worker.hunt.replacements import is_replaced_by_script, unwrapped_replacements, wrap_replacements
-from casebook.worker.hunt.replay import replay, save_inputs
+from casebook.worker.hunt.replay import is_worth_saving, replay, save_inputs
 
 # Every repeat of a call is checked until that has taken this long. Then repeats get a share of the script's time.
 _FREE_SECONDS = {False: 5.0, True: 1.5}  # by whether the call is on a GPU, whose time costs more
@@ -89,6 +89,7 @@ class Watch(TorchDispatchMode):
         self._started, self._checking, self._checking_repeats = time.monotonic(), 0.0, 0.0
         self._rough: dict[str, RoughOperator] = {}
         self._faulty: set[str] = set()
+        self._same_kernel: dict[str, None] = {}
         self.ledger = Ledger()
         self.paused = False
         self.first_fault_at: float | None = None
@@ -259,6 +260,8 @@ class Watch(TorchDispatchMode):
             if verdict["kind"] in FAULTS:
                 self._found(before, verdict)
                 break
+            if verdict.get("same_kernel"):
+                self._same_kernel[group.name] = None
             if verdict["worst_ratio"] > self._rough.get(group.name, {"ratio": 1})["ratio"]:
                 rough = RoughOperator(op=group.name, ratio=verdict["worst_ratio"], summary=verdict["summary"])
                 if line := self._places.here()["line"]:
@@ -274,7 +277,8 @@ class Watch(TorchDispatchMode):
         replaced = is_replaced_by_script(call.name)
         self._tell({"fault": verdict, "recipe": recipe, "place": self._places.here(), "replaced": replaced})
         values = next((values for values in ("random", "constant") if _shows(recipe, values)), "saved")
-        path = os.path.join(self._folder, f"inputs{len(self._faulty)}.pt") if values == "saved" else None
+        keeps = values == "saved" or is_worth_saving(call)
+        path = os.path.join(self._folder, f"inputs{len(self._faulty)}.pt") if keeps else None
         if path:
             with unobserved():
                 save_inputs(call, path)
@@ -312,6 +316,7 @@ class Watch(TorchDispatchMode):
             "used_gpu": torch.cuda.is_initialized(),
             "unchecked": [{"op": op, "reason": why, "calls": calls} for (op, why), calls in unchecked.most_common()],
             "rough": list(self._rough.values()),
+            "same_kernel": list(self._same_kernel),
         }
         if self.ledger.emulated:
             tally["operators"], tally["lacks"] = self.ledger.operators(), list(self.ledger.lacks)
