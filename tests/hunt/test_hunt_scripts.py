@@ -38,7 +38,8 @@ def test_a_healthy_script_raises_no_alarm_and_keeps_its_results(hunt, tmp_path):
     subprocess.run([sys.executable, "script.py", "--out", "plain.txt"], cwd=tmp_path, check=True)
     assert (done.returncode, done.found["faults"]) == (0, []) and done.found["checked"] > 200
     assert (tmp_path / "hunted.txt").read_text() == (tmp_path / "plain.txt").read_text()
-    assert {row["reason"] for row in done.found["unchecked"]} == {"its result is random"}
+    reasons = {row["reason"] for row in done.found["unchecked"]}
+    assert reasons == {"its result is random", "they ran operators of their own"}  # the data loader's workers
     assert not (tmp_path / "hunts").exists()
 
 

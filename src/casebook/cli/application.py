@@ -28,7 +28,8 @@ def _group() -> None:
 
 
 for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name.replace("_", "-"))(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
+    _code = importlib.import_module(f"{commands.__name__}.{_module.name}")
+    app.command(_module.name.replace("_", "-"), context_settings=getattr(_code, "PARSING", None))(_code.command)
 
 
 def main() -> None:

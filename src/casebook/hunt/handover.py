@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from casebook.hunt.reproducing import Reproducer
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import FLOATS, Fault, spell_sizes
-from casebook.watching.session import DEVICE_WORDS
+from casebook.watching.listening import DEVICE_WORDS
 from casebook.worker.hunt.messages import Recipe, Variation
 from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.privacy import scrub
@@ -17,7 +17,9 @@ from casebook.worker.privacy import scrub
 
 def case_name(fault: Fault, taken: set[str]) -> str:
     assert fault.recipe
-    stem = re.sub(r"[^a-z0-9]+", "-", f"{fault.recipe['family'][:45]} {fault.recipe['dtype']}".lower()).strip("-")
+    stem = re.sub(
+        r"[^a-z0-9]+", "-", f"{fault.recipe['family'].removeprefix('torch.')[:45]} {fault.recipe['dtype']}".lower()
+    ).strip("-")
     names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(taken) + 2))
     return next(name for name in names if name not in taken)
 
@@ -45,7 +47,7 @@ def hand_over(fault: Fault, reproducer: Reproducer, tensors: bytes | None, stack
         "reproducer": reproducer,
         "name": folder.name,
     }
-    context |= {"tensors_file": f"{folder.name}.pt" if tensors else None, **_chapter_parts(fault, recipe)}
+    context["tensors_file"] = f"{folder.name}.pt" if tensors else None
 
     def render(template: str) -> bytes:
         return scrub(templates.get_template(template).render(context)).encode()
@@ -53,10 +55,12 @@ def hand_over(fault: Fault, reproducer: Reproducer, tensors: bytes | None, stack
     files = {
         "reproducer": ("reproduce.py", reproducer.script.encode()),
         "report": ("report.md", render("report.md")),
-        "notebook": (f"{folder.name}.py", render("chapter.py.txt")),
-        "facts": (f"{folder.name}.toml", render("chapter.toml")),
         **({"tensors": (f"{folder.name}.pt", tensors)} if tensors else {}),
     }
+    if not fault.graph:  # a chapter searches the sizes of one operator
+        context |= _chapter_parts(fault, recipe)
+        files["notebook"] = f"{folder.name}.py", render("chapter.py.txt")
+        files["facts"] = f"{folder.name}.toml", render("chapter.toml")
     folder.mkdir(parents=True)
     for role, (name, content) in files.items():
         (folder / name).write_bytes(content)

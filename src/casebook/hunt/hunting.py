@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
 from casebook.cases import Case, all_cases
+from casebook.hunt.compiled import follow_up_graph
 from casebook.hunt.experiments import run_experiments
 from casebook.hunt.folding import fold_into_earlier
 from casebook.hunt.handover import case_name, hand_over
@@ -23,6 +25,7 @@ from casebook.runs.records import StackFacts
 from casebook.stack import Stack
 from casebook.terminal import progress
 from casebook.watching.faults import Fault
+from casebook.watching.launch import Command
 from casebook.watching.script import libraries_for, read_script
 from casebook.watching.session import Session, script_stack
 from casebook.worker.hunt.probes import cut_saved_inputs
@@ -35,19 +38,24 @@ _REPLACED = (
 )
 
 
-def hunt(
-    script: Path, arguments: list[str], chosen: NamedStack, out: Path | None, seconds: float | None, echo: TextIO
-) -> Hunt:
+def hunt(command: Command, chosen: NamedStack, out: Path | None, seconds: float | None, echo: TextIO) -> Hunt:
     """What the script prints goes to `echo`."""
-    source, cases = read_script(script), all_cases()
-    out = out or Path("hunts", f"{script.stem}-{datetime.now():%Y%m%d-%H%M%S}")
+    script, launch, cases = command.script, command.launch, all_cases()
+    source = b"" if launch.module and not script.is_file() else read_script(script)
+    out = out or Path("hunts", f"{launch.module or script.stem}-{datetime.now():%Y%m%d-%H%M%S}")
+    # Where torchrun has started the hunt itself, each rank has a hunt of its own.
+    own_rank = int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ and launch.launcher is None else None
+    out = out if own_rank is None else out / f"rank{own_rank}"
     _require_writable(out)
-    python, device = chosen.prepared_python(libraries_for(script) if chosen.emulate else []), chosen.device
+    if chosen.emulate and launch.launcher is not None:
+        raise CasebookError("The emulator is one card with no RCCL, so torchrun cannot use it. Hunt one process.")
+    libraries = libraries_for(script, Path() if launch.module else None) if chosen.emulate else []
+    python, device = chosen.prepared_python(libraries), chosen.device
     with script_stack(python, device) as (stack, facts):
         seconds = seconds or _SCRIPT_SECONDS * stack.patience
-        progress(f"Watching {script} on {facts.label}, for up to {seconds:g} s.")
-        with contextlib.closing(Session(stack, script, source, echo)) as session:
-            watched = session.run(arguments, seconds)
+        progress(f"Watching {command.name} on {facts.label}, for up to {seconds:g} s.")
+        with contextlib.closing(Session(stack, script, source, echo, launch)) as session:
+            watched = session.run(command.arguments, seconds)
             try:
                 for fault in watched.faults:
                     _follow_up(fault, watched.faults, stack, session.folder, facts, cases, out)
@@ -57,7 +65,7 @@ def hunt(
                     _keep_unfinished(fault, facts, cases, out)
     watched.unconfirmed = [fault for fault in watched.faults if fault.doubt]
     watched.faults = [fault for fault in watched.faults if not (fault.doubt or fault.explained)]
-    result = Hunt(facts, watched, chosen.flags, python)
+    result = Hunt(facts, watched, chosen.flags, python, own_rank)
     if watched.faults:
         out.mkdir(parents=True, exist_ok=True)
         (out / "hunt.json").write_text(json.dumps(scrub_strings(result.as_json()), indent=2) + "\n")
@@ -76,6 +84,13 @@ def _require_writable(out: Path) -> None:
 def _follow_up(
     fault: Fault, faults: list[Fault], stack: Stack, scratch: str, facts: StackFacts, cases: list[Case], out: Path
 ) -> None:
+    if fault.graph:
+        if found := follow_up_graph(fault, stack):
+            hand_over(fault, *found, facts, _folder_for(fault, cases, out))
+        return
+    if fault.collective:
+        fault.remarks.append("A collective needs all its ranks, so there is no reproducer.")
+        return
     if fold_into_earlier(fault, faults):
         return
     if fault.replaced_by_script:
@@ -112,7 +127,7 @@ def _keep_unfinished(fault: Fault, facts: StackFacts, cases: list[Case], out: Pa
         return
     if facts.emulator and not fault.files:
         fault.doubt = fault.doubt or "Ctrl-C came before it was confirmed"
-    elif fault.recipe and not fault.files and not fault.replaced_by_script:
+    elif fault.recipe and not fault.files and not (fault.replaced_by_script or fault.graph):
         fault.remarks.append("Ctrl-C cut the search short.")
         fault.sizes, fault.values = fault.sizes or fault.recipe["sizes"], fault.values.replace("saved", "random")
         hand_over(fault, plain_reproducer(fault), None, facts, _folder_for(fault, cases, out))

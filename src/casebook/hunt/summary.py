@@ -8,8 +8,9 @@ from typing import Any
 
 from casebook.runs.records import Operators, StackFacts, emulator_lines
 from casebook.watching.faults import Fault, spell_sizes
-from casebook.watching.session import Watched
+from casebook.watching.listening import Watched
 from casebook.worker.hunt.ledger import ON_CPU
+from casebook.worker.hunt.messages import Tally
 
 _MOST_LINES = 12
 
@@ -20,6 +21,7 @@ class Hunt:
     watched: Watched
     stack_options: list[str]  # how `casebook run` would name the same stack
     python: str | None  # the command that started it
+    rank: int | None = None  # where torchrun has started one hunt for each rank
 
     @property
     def problem(self) -> str | None:
@@ -34,10 +36,9 @@ class Hunt:
         if watched.ending != "finished":
             return watched.account
         if not watched.tally["calls"]:
-            return (
-                "The script ran no torch operator, so there was nothing to check. "
-                "Work in its own threads or in other processes, as under torchrun, is not watched."
-            )
+            unseen = ", ".join(row["op"] for row in watched.tally["unchecked"])
+            elsewhere = f" The hunt cannot see into {unseen}." if unseen else ""
+            return f"The script ran no torch operator, so there was nothing to check.{elsewhere}"
         if self.operators and not self.operators.on_amd:
             return "None of the script's operators ran on AMD's kernels, so the emulator says nothing of it."
         return None if watched.tally["checked"] else "None of the script's operators could be checked."
@@ -61,18 +62,30 @@ class Hunt:
             "unconfirmed": [_fault_as_json(fault) | {"doubt": fault.doubt} for fault in watched.unconfirmed],
             **watched.tally,
             "script": {"ending": watched.ending, "account": watched.account},
+            **({} if self.rank is None else {"rank": self.rank}),
+            "ranks": [self._rank_as_json(rank, own) for rank, own in watched.ranks.items()],
             "problem": self.problem,
         }
+
+    def _faults_of(self, rank: int) -> list[Fault]:
+        return [it for it in self.watched.faults if any(rank in fault.ranks for fault in (it, *it.also))]
+
+    def _rank_as_json(self, rank: int, own: Watched) -> dict[str, Any]:
+        faults = [_fault_as_json(fault) for fault in self._faults_of(rank)]
+        return {"rank": rank, "faults": faults, **own.tally, "script": {"ending": own.ending, "account": own.account}}
+
+    def _rank_line(self, rank: int, own: Watched) -> str:
+        found = ", ".join(fault.name for fault in self._faults_of(rank))
+        ending = "" if own.ending == "finished" else f" {own.account}"
+        return f"Rank {rank}: {f'a fault in {found}' if found else 'no fault'}. {_coverage(own.tally)}{ending}"
 
     def as_text(self) -> str:
         watched, tally = self.watched, self.watched.tally
         lines = [line for fault in watched.faults for line in ["", *self._fault_lines(fault)]]
         lines += ["", *([] if self.problem == watched.account else [watched.account])]
         if tally["calls"]:
-            lines.append(
-                f"Checked {tally['checked']:,} of {tally['calls']:,} calls, "
-                f"which covers {tally['distinct_checked']:,} of {tally['distinct']:,} distinct ones."
-            )
+            lines.append(_coverage(tally))
+        lines += [f"  {self._rank_line(rank, own)}" for rank, own in watched.ranks.items()]
         rows = [row for row in tally["unchecked"] if row["reason"] != ON_CPU]  # those have a line of their own
         unchecked = [f"{row['op']}{_calls(row['calls'])}: {row['reason']}" for row in rows]
         doubted = [f"{fault.headline} ({fault.summary}), but {fault.doubt}" for fault in watched.unconfirmed]
@@ -89,17 +102,20 @@ class Hunt:
         if count or tally["checked"]:
             found = f"{count} fault{'s' * (count > 1)} found" if count else "no fault found"
             found += " in what AMD's kernels ran" if self.operators and not count else ""
+            found += "" if self.rank is None else f" on rank {self.rank}"
             control = " This is not a ROCm result." if self.stack.is_control else ""
             lines.append(f"{self.stack.label}: {found}{' so far' if self.problem else ''}.{control}")
         lines += emulator_lines(self.stack, self.operators)
         return "\n".join(lines).strip("\n")
 
     def _fault_lines(self, fault: Fault) -> list[str]:
-        recipe, line, forward = fault.recipe, fault.place["line"], fault.place["forward"]
+        line, forward = fault.place["line"], fault.place["forward"]
         rows: list[tuple[str, list[str]]] = [
             ("your line", [f"{line['location']}   {line['code']}"] if line else []),
             ("gradient of", [f"{forward['location']}   {forward['code']}"] if forward and forward != line else []),
-            ("call", [f"{', '.join(map(str, recipe['shapes']))} on {recipe['device']}"] if recipe else []),
+            ("layer", [fault.place["layer"] or ""]),
+            ("on ranks", [", ".join(map(str, fault.ranks))]),
+            ("call", [_spell_call(fault)]),
             ("what", [fault.summary, *fault.remarks]),
             ("edge", fault.edge_lines or (["none: it fails at every size tried"] if fault.shrunk else [])),
             ("smallest", [spell_sizes(fault.sizes)] if fault.shrunk and fault.sizes else []),
@@ -120,7 +136,8 @@ class Hunt:
                     "Random values do not show the fault, so these are from your script. Look before you share them."
                 )
                 rows.append(("your tensors", [fault.files["tensors"], warning]))
-            rows.append(("new chapter", self._chapter_commands(fault)))
+            if "notebook" in fault.files:
+                rows.append(("new chapter", self._chapter_commands(fault)))
         lines = [f"{fault.headline}"]
         for label, texts in rows:
             lines += [f"  {'' if index else label:<13}{text}" for index, text in enumerate(filter(None, texts))]
@@ -140,6 +157,25 @@ class Hunt:
         ]
 
 
+def _coverage(tally: Tally) -> str:
+    distinct = f"{tally['distinct_checked']:,} of {tally['distinct']:,} distinct ones"
+    line = f"Checked {tally['checked']:,} of {tally['calls']:,} calls, which covers {distinct}"
+    if "collectives" in tally:
+        return f"{line}, and {tally['collectives_checked']:,} of {tally['collectives']:,} collectives."
+    return f"{line}."
+
+
+def _spell_call(fault: Fault) -> str:
+    if not (call := fault.call):
+        return ""
+    shapes, more = call["shapes"][:_MOST_LINES], len(call["shapes"]) - _MOST_LINES
+    line = f"{', '.join(map(str, shapes))}{f' and {more} more' if more > 0 else ''} on {call['device']}"
+    if collective := fault.collective:
+        over = f"over {collective['ranks']} ranks, with {collective['backend']}"
+        return f"{line}, {' '.join(filter(None, [collective['reduction'], over]))}"
+    return line
+
+
 def _calls(count: int) -> str:
     return f", {count:,} call{'s' * (count != 1)}" if count else ""
 
@@ -150,7 +186,7 @@ def _listed(heading: str, items: list[str]) -> list[str]:
 
 
 def _fault_as_json(fault: Fault) -> dict[str, Any]:
-    recipe, line, forward = fault.recipe, fault.place["line"], fault.place["forward"]
+    recipe, call, line, forward = fault.recipe, fault.call, fault.place["line"], fault.place["forward"]
     return {
         "op": fault.name,
         "kind": fault.kind,
@@ -158,9 +194,12 @@ def _fault_as_json(fault: Fault) -> dict[str, Any]:
         "location": line and line["location"],
         "code": line and line["code"],
         "forward_location": forward and forward["location"],
-        "shapes": recipe["shapes"] if recipe else [],
-        "dtype": recipe and recipe["dtype"],
-        "device": recipe and recipe["device"],
+        "layer": fault.place["layer"],
+        "ranks": fault.ranks,
+        "compiled": [step["op"] for step in fault.graph["steps"]] if fault.graph else None,
+        "shapes": call["shapes"] if call else [],
+        "dtype": call and call["dtype"],
+        "device": call and call["device"],
         "sizes": recipe["sizes"] if recipe else {},
         "smallest": fault.sizes if fault.shrunk else None,
         "boundaries": [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from casebook.search import Rate, machine_terms
-from casebook.worker.hunt.messages import Place, Recipe, TensorSpec, Variation, Verdict
+from casebook.worker.hunt.messages import CollectiveCall, Graph, Place, Recipe, TensorSpec, Variation, Verdict
 from casebook.worker.hunt.source import size_of_dim, specs_of
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -99,6 +99,9 @@ class Fault:
     saved: str | None = None  # the script's tensors, on the stack's machine, unless they are large and not needed
     replaced_by_script: bool = False  # the call is of a function that the script put in the place of torch's
     said: str = ""  # an error's full text, or what a dying process printed
+    graph: Graph | None = None  # for a fault in compiled code; `recipe` is then of the graph's inputs
+    collective: CollectiveCall | None = None  # for a fault in a collective, which has no `recipe`
+    ranks: list[int] = field(default_factory=list)  # under torchrun, those that met it
 
     replayed: bool | None = None  # whether it fails alone; None if that was not tried
     shrunk: bool = False
@@ -125,10 +128,15 @@ class Fault:
         return self.kind in ("wrong result", "lost precision")
 
     @property
+    def call(self) -> Recipe | CollectiveCall | None:
+        """Either has its shapes, type and device."""
+        return self.recipe or self.collective
+
+    @property
     def headline(self) -> str:
         verbs = {"wrong result": "gives a wrong result", "lost precision": "loses precision"}
         verb = (verbs | {"crash": "kills the process", "error": "fails with a device error"})[self.kind]
-        return f"{self.name} {verb}" + (f" in {self.recipe['dtype']}" if self.recipe else "")
+        return f"{self.name} {verb}" + (f" in {self.call['dtype']}" if self.call else "")
 
     @property
     def main_edge(self) -> AxisEdge | None:

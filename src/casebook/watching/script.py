@@ -20,25 +20,32 @@ def read_script(script: Path) -> bytes:
     return script.read_bytes()
 
 
-def files_to_send(script: Path) -> dict[str, bytes]:
-    """The script first, then each module in its folder that it imports, directly or not."""
+def files_to_send(script: Path, root: Path | None = None) -> dict[str, bytes]:
+    """The script first, then each module in its folder that it imports, directly or not.
+
+    For a module, `root` is the folder that it is found from, and its whole package goes too.
+    """
     files: dict[str, bytes] = {}
-    waiting = [script]
+    root = root or script.parent
+    waiting = [*_files_of(root, script.relative_to(root).parts[0]), script]
     while waiting:
         path = waiting.pop()
-        name = path.relative_to(script.parent).as_posix()
+        name = path.relative_to(root).as_posix()
         if name not in files:
             files[name] = path.read_bytes()
-            for module in _imported(files[name]):
-                package = script.parent / module
-                waiting += [found for found in [script.parent / f"{module}.py"] if found.is_file()]
-                waiting += sorted(package.rglob("*.py")) if package.is_dir() else []
+            waiting += [found for module in _imported(files[name]) for found in _files_of(root, module)]
     return files
 
 
-def libraries_for(script: Path) -> list[str]:
+def _files_of(root: Path, module: str) -> list[Path]:
+    alone, package = root / f"{module}.py", root / module
+    return [alone] * alone.is_file() + (sorted(package.rglob("*.py")) if package.is_dir() else [])
+
+
+def libraries_for(script: Path, root: Path | None = None) -> list[str]:
     """What the emulator should fetch before the script's time starts. It fetches any other on first use."""
-    source = "".join(decode_text(file, errors="ignore") for file in files_to_send(script).values())
+    files = files_to_send(script, root) if script.is_file() else {}
+    source = "".join(decode_text(file, errors="ignore") for file in files.values())
     return ["hipblaslt", "rocblas", *(library for library, words in _LEADS_TO.items() if re.search(words, source))]
 
 

@@ -1,50 +1,32 @@
-"""Runs the script in the stack, gathers what the watch tells, and works out how the script ended."""
+"""Runs the script in the stack, under the watch or a meter."""
 
 import contextlib
 import hashlib
 import os
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TextIO, cast
+from typing import Any, TextIO
 
 from casebook.problems import CasebookError
 from casebook.runs.records import StackFacts
 from casebook.stack import Outcome, Stack, inspect_stack
 from casebook.stack.link import Link
 from casebook.terminal import progress
-from casebook.watching.faults import Fault, FaultKind
+from casebook.watching.launch import Launch
+from casebook.watching.listening import DEVICE_ERROR, DEVICE_WORDS, Listener, Watched
+from casebook.watching.ranks import sum_up
 from casebook.watching.script import files_to_send
-from casebook.worker.hunt.messages import Measure, Note, Readings, Tally
-from casebook.worker.hunt.session import close_session, last_words, measure_script, open_session, watch_script
+from casebook.worker.hunt.messages import Limits, Measure, Note, Program, Readings
+from casebook.worker.hunt.scratch import LastWords, close_session, last_words, open_session
+from casebook.worker.hunt.session import measure_script, watch_script
+
+__all__ = ["DEVICE_ERROR", "DEVICE_WORDS", "ScriptStopped", "Session", "Watched", "script_stack"]
 
 # Once it has found one fault, a hunt gives the script this long to show another.
 SECONDS_AFTER_FAULT = 20.0
-# What the device or its libraries raise, as against a complaint about the caller's arguments or a want of memory.
-DEVICE_WORDS = r"(HIP|CUDA|cuDNN|MIOpen|rocBLAS|hipBLASLt) [Ee]rror|hipError|miopenStatus|_STATUS_[A-Z]|rocblas_status"
-DEVICE_ERROR = re.compile(
-    rf"(?s)(?!.*(out of memory|ALLOC_FAILED|device-side assert|invalid device ordinal)).*({DEVICE_WORDS})"
-)
 
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
-
-Ending = Literal["finished", "failed", "died", "timed out", "stopped", "interrupted"]
-
-
-def _no_calls() -> Tally:
-    return Tally(calls=0, checked=0, distinct=0, distinct_checked=0, checking_seconds=0.0, unchecked=[], rough=[])
-
-
-@dataclass
-class Watched:
-    ending: Ending = "finished"
-    account: str = "The script ran to its end."
-    faults: list[Fault] = field(default_factory=list)
-    unconfirmed: list[Fault] = field(default_factory=list)  # what an emulator's own bug would explain as well
-    tally: Tally = field(default_factory=_no_calls)
-    last_call: Note | None = None  # the operator in which it failed, died or hung
-    location: str | None = None  # the script's line that raised
+_AS_A_SCRIPT = Launch()
 
 
 class ScriptStopped(Exception):
@@ -64,20 +46,20 @@ def script_stack(python: str | None, device: str, *preload: str) -> Iterator[tup
 class Session:
     """The script's run, and the scratch folder on the stack's machine that lasts until the hunt is over."""
 
-    def __init__(self, stack: Stack, script: Path, source: bytes, echo: TextIO) -> None:
-        self._stack, self._script, self._echo = stack, script.absolute(), echo
+    def __init__(self, stack: Stack, script: Path, source: bytes, echo: TextIO, launch: Launch = _AS_A_SCRIPT) -> None:
+        self._stack, self._script, self._echo, self._launch = stack, script.absolute(), echo, launch
         opened = stack.probe(open_session, script=str(self._script), digest=hashlib.sha256(source).hexdigest())
         if not opened.ok:
             raise CasebookError(f"The stack cannot make a scratch folder: {opened.reason}")
-        self.folder, self._shared = opened.get("folder"), opened.get("shared")
-        if not self._shared:
+        self.folder = opened.get("folder")
+        # A module that is not in the working folder is for the stack to find.
+        is_there = opened.get("shared") or not script.is_file()
+        self._files = {} if is_there else files_to_send(self._script, Path.cwd() if launch.module else None)
+        if self._files:
             progress(
-                f"The stack has no such file, so it gets a copy of {', '.join(files_to_send(self._script))}. "
+                f"The stack has no such file, so it gets a copy of {', '.join(self._files)}. "
                 "No data is sent: the script reads and writes on the stack's machine."
             )
-        self._groups: dict[int, Note] = {}  # on the first call of each
-        self._read, self._stopped, self._tail = 0, "", ""
-        self.watched = Watched()
 
     def close(self) -> None:
         self._stack.probe(close_session, folder=self.folder)
@@ -90,9 +72,8 @@ class Session:
         if outcome.status in ("skipped", "lost"):
             raise CasebookError(f"Nothing can be measured: {outcome.reason}.")
         if error := outcome.get("error"):
-            raise ScriptStopped(
-                f"The script failed at {self._script.name}:{outcome.get('line')}: {error.splitlines()[0]}"
-            )
+            line = f" at {outcome.get('location')}" if outcome.get("location") else ""
+            raise ScriptStopped(f"The script failed{line}: {error.splitlines()[0]}")
         if status := outcome.get("exit_status"):
             raise ScriptStopped(f"The script ended with exit status {status}.")
         if not told:
@@ -100,97 +81,42 @@ class Session:
         return told[-1]
 
     def _given(self, arguments: list[str]) -> dict[str, Any]:
-        files = {} if self._shared else files_to_send(self._script)
-        return {
-            "folder": self.folder,
-            "script": str(self._script),
-            "arguments": arguments,
-            "files": files,
-            "cwd": os.getcwd(),
-        }
+        program = Program(
+            script=str(self._script),
+            module=self._launch.module,
+            folder=os.getcwd(),
+            cwd=os.getcwd(),
+            arguments=arguments,
+            launcher=self._launch.launcher,
+        )
+        return {"folder": self.folder, "program": program, "files": self._files}
 
     def run(self, arguments: list[str], seconds: float, seconds_after_fault: float = SECONDS_AFTER_FAULT) -> Watched:
-        given = self._given(arguments)
-        limits = {"seconds": seconds, "seconds_after_fault": seconds_after_fault}
+        limits = Limits(seconds=seconds, seconds_after_fault=seconds_after_fault)
+        worker = Listener(self._echo)
+        listeners: dict[int | None, Listener] = {None: worker}
+
+        def hear(note: Note) -> None:
+            rank = note.get("rank")
+            listeners.setdefault(rank, Listener(self._echo, rank)).hear(note)
+
         try:
-            outcome = self._stack.probe(
-                watch_script, fresh=True, timeout=seconds + 15, on_report=self._hear, **given, **limits
-            )
+            given = {**self._given(arguments), "limits": limits}
+            outcome = self._stack.probe(watch_script, fresh=True, timeout=seconds + 15, on_report=hear, **given)
         except KeyboardInterrupt:
             progress("\nStopped. Keeping what was found; Ctrl-C again skips the rest.")
-            self._stopped, outcome = "interrupted", Outcome("lost")
+            worker.stopped, outcome = "interrupted", Outcome("lost")
         if outcome.status == "skipped":
             raise CasebookError(f"Nothing can be watched: {outcome.reason}. Name another with --python.")
-        last = self._stack.probe(last_words, folder=self.folder, start=self._read)
-        self._print(last.get("output", ""))
-        self._conclude(outcome, last.get("running", 0), last.get("checking", 0), seconds)
-        return self.watched
+        ranks = {}
+        for rank, listener in listeners.items():
+            if rank is not None:
+                if not listener.outcome or listener.outcome.detail == "killed by SIGTERM":
+                    listener.stopped = worker.stopped or ("by torchrun" if outcome.get("exit_status") else "")
+                ranks[rank] = listener.conclude(listener.outcome or outcome, self._last_words(listener, rank), limits)
+        watched = worker.conclude(outcome, self._last_words(worker, None), limits)
+        return watched if self._launch.launcher is None else sum_up(watched, ranks)
 
-    def _print(self, text: str) -> None:
-        self._tail = (self._tail + text)[-20_000:]
-        print(text, end="", file=self._echo, flush=True)
-
-    def _hear(self, note: Note) -> None:
-        watched = self.watched
-        self._print(note.get("output", ""))
-        self._read, self._stopped = note.get("read", self._read), note.get("stopped", self._stopped)
-        watched.tally = note.get("tally", watched.tally)
-        if "group" in note:
-            self._groups[note["group"]] = note
-        if verdict := note.get("fault"):
-            recipe, kind = note["recipe"], cast(FaultKind, verdict["kind"])
-            fault = Fault(recipe["name"], kind, verdict["summary"], note["place"], recipe, verdict=verdict)
-            fault.replaced_by_script = note["replaced"]
-            watched.faults.append(fault)
-            progress(f"Found: {fault.headline}.")
-        if "values" in note:
-            watched.faults[-1].values, watched.faults[-1].saved = note["values"], note["saved"]
-
-    def _conclude(self, outcome: Outcome, running: int, checking: int, seconds: float) -> None:
-        call = self._groups.get(abs(running))
-        where = f"{'in' if running > 0 else 'after'} {_spell(call)}" if call else "before any operator ran"
-        if checking in self._groups:
-            where = f"while {_spell(self._groups[checking])} was being checked"
-        quiet_exit = re.fullmatch(r"the worker ended with status (\d+)", outcome.detail)
-        status = int(quiet_exit[1]) if quiet_exit and running <= 0 else outcome.get("exit_status")
-
-        self.watched.last_call = self._groups.get(outcome.get("raised_in")) if outcome.finished else call
-        if outcome.get("line"):
-            self.watched.location = f"{self._script.name}:{outcome.get('line')}"
-
-        if self._stopped == "interrupted":
-            self._end("interrupted", f"Ctrl-C stopped the script {where}.")
-        elif self._stopped == "after a fault":
-            self._end("stopped", f"The script was stopped {SECONDS_AFTER_FAULT:g} s after its first fault.")
-        elif self._stopped or outcome.status == "timed out":
-            advice = "Raise --timeout to watch it for longer."
-            self._end("timed out", f"The script had not ended after {seconds:g} s, and was stopped {where}. {advice}")
-        elif outcome.get("error"):
-            line = f" at {self._script.name}:{outcome.get('line')}" if outcome.get("line") else ""
-            error = outcome.get("error").splitlines()[0]
-            raised = None if error.startswith("Unsupported: ") else self._groups.get(outcome.get("raised_in"))
-            if raised and DEVICE_ERROR.match(outcome.get("error")):
-                self._blame(raised, "error", error, outcome.get("error"))
-            itself = "" if self.watched.faults or self.watched.tally.get("lacks") else " by itself"
-            self._end("failed", f"The script failed{itself}{line}: {error}")
-        elif status:
-            self._end("failed", f"The script ended with exit status {status}.")
-        elif status is None and outcome.status in ("crashed", "out of memory"):
-            self._end("died", f"The process died {where}: {outcome.detail}.")
-            # A GPU works behind the script, so its fault may strike after the call has returned.
-            late = call and "recipe" in call and call["recipe"]["device"] != "cpu"
-            if call and outcome.status == "crashed" and not checking and (running > 0 or late):
-                self._blame(call, "crash", outcome.detail, self._tail.partition("Fatal Python error")[0][-2000:])
-        elif status is None:
-            self._end("died", f"The script could not be watched to its end: {outcome.reason}.")
-
-    def _end(self, ending: Ending, account: str) -> None:
-        self.watched.ending, self.watched.account = ending, account
-
-    def _blame(self, call: Note, kind: FaultKind, summary: str, said: str) -> None:
-        self.watched.faults.append(Fault(call["name"], kind, summary, call["place"], call.get("recipe"), said=said))
-
-
-def _spell(call: Note) -> str:
-    line = call["place"]["line"]
-    return call["name"] + (f" ({line['location']})" if line else "")
+    def _last_words(self, listener: Listener, rank: int | None) -> LastWords:
+        last = self._stack.probe(last_words, folder=self.folder, start=listener.read, rank=rank)
+        return last.value if last.ok else LastWords(output="", running=0, checking=0)

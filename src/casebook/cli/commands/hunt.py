@@ -5,10 +5,18 @@ import typer
 
 from casebook.cli.options import AsJson, Emulate, Python, Rocm
 
+# The options of `python` and `torchrun` come through among the words.
+PARSING = {"ignore_unknown_options": True}
+
 
 def command(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A PyTorch script, as it is.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The script's own flags.")] = None,
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT [-- ARGS]",
+            help="A PyTorch script as it is, or -m MODULE, or a whole torchrun command. Its own flags follow --.",
+        ),
+    ],
     python: Python = None,
     device: Annotated[
         str,
@@ -22,6 +30,10 @@ def command(
     as_json: AsJson = False,
     emulate: Emulate = None,
     rocm: Rocm = None,
+    ranks: Annotated[
+        str | None,
+        typer.Option("--nproc-per-node", "--nproc_per_node", metavar="N", help="Run it under torchrun, in N ranks."),
+    ] = None,
 ) -> None:
     """Find the operator that goes wrong in a script, its edge and a reproducer."""
     import sys
@@ -30,11 +42,14 @@ def command(
     from casebook.problems import CasebookError
     from casebook.runner.stacks_file import NamedStack
     from casebook.terminal import plain, print_json, progress
+    from casebook.watching.launch import read_command
 
     if timeout is not None and not 0 < timeout < 1e9:
         raise CasebookError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
+    after_dashes = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    program = read_command(words, after_dashes, ranks)
     stack = NamedStack(name=None, python=python, device=device, emulate=emulate, rocm=rocm).checked()
-    result = hunt(script, arguments or [], stack, out, timeout, sys.stderr if as_json else sys.stdout)
+    result = hunt(program, stack, out, timeout, sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(result.as_json())
     elif text := result.as_text():

@@ -21,6 +21,7 @@ class Verdict(TypedDict, total=False):
     same_kernel: bool  # the reference ran the kernel that it judged, in float64
     witness: Witness  # what showed that kernel to be wrong in float64 too, and made the reference in its place
     spoilt_inputs: bool  # where values are wrong: an input held NaN, infinity or a huge number
+    plain_is_right: bool  # for a compiled graph that is wrong: it is right when it is not compiled
     # Where values are wrong: the worst few as (place, right value, bound), and the bound as torch.isclose takes it.
     spots: list[tuple[list[int], float, float]]
     rtol: float
@@ -124,6 +125,74 @@ class Site(NamedTuple):
     backward: bool
 
 
+class Step(TypedDict):
+    """One node of a compiled graph."""
+
+    name: str  # of the variable that it sets
+    op: str
+    code: str
+    uses: list[str]
+    line: Line | None
+    layer: str | None
+
+
+class Ambience(TypedDict):
+    """What a compiled graph was called under."""
+
+    grad: bool
+    autocast: dict[str, str]  # a type for each kind of device
+
+
+class Graph(TypedDict):
+    """What `torch.compile` captured, as Python."""
+
+    inputs: list[str]
+    steps: list[Step]
+    outputs: list[str]
+    parts: list[str]  # the lines of the functions that steps hand to checkpointing, `cond` and the like
+    options: dict[str, str]  # for torch.compile, each as code
+    ambience: Ambience
+    backward: bool  # whether the fault is in its gradients
+
+
+class NarrowedGraph(TypedDict, total=False):
+    """The fewest steps of a graph that were found to fail when they are compiled alone."""
+
+    skip: str
+    graph: Graph
+    recipe: Recipe  # of its inputs
+    verdict: Verdict
+    needs_gradient: list[bool]  # for each input
+    tensors: bytes  # its inputs, if random ones do not show the fault
+    tried: dict[str, bool]  # whether it is right with each other backend
+    is_smallest: bool  # whether the search came to its end
+
+
+class Program(TypedDict):
+    """What to run, as `python` or `torchrun` would be told."""
+
+    script: str  # its path; for a module, only where the book's machine has it
+    module: str | None
+    folder: str  # where a module is looked for
+    cwd: str
+    arguments: list[str]
+    launcher: list[str] | None  # torchrun's own options
+
+
+class Limits(TypedDict):
+    seconds: float
+    seconds_after_fault: float
+
+
+class CollectiveCall(TypedDict):
+    shapes: list[list[int]]
+    dtype: str
+    device: str
+    backend: str
+    ranks: int
+    reduction: str  # such as "SUM"; empty if it only moves values
+
+
 Measure = Literal["time", "memory"]
 
 
@@ -146,6 +215,7 @@ class Readings(TypedDict, total=False):
     stopped: bool  # before the script's end
     gpu: bool
     peak: int  # bytes
+    unmeasured: list[str]  # a sentence on each kind of work that the readings miss
 
 
 class UncheckedOperator(TypedDict):
@@ -179,9 +249,19 @@ class Tally(TypedDict, total=False):
     unchecked: list[UncheckedOperator]
     rough: list[RoughOperator]
     same_kernel: list[str]  # the operators for which float64 on the same kernel was the only reference
+    collectives: int  # how many of the calls were
+    collectives_checked: int
     # On an emulator:
     operators: OperatorCounts
     lacks: list[str]
+
+
+class ScriptEnd(TypedDict, total=False):
+    skip: str  # why it could not be watched
+    exit_status: int
+    error: str  # what it raised
+    location: str | None  # the user's line that raised it
+    raised_in: int | None  # the group of the call that raised it
 
 
 class Note(TypedDict, total=False):
@@ -194,7 +274,9 @@ class Note(TypedDict, total=False):
     place: Place
     recipe: Recipe
     replaced: bool  # whether the script put its own function in the place of torch's
-    # What shows the latest fault, and where the script's tensors are if only they do:
+    graph: Graph
+    collective: CollectiveCall
+    # What shows the fault of that name, and where the script's tensors are if only they do:
     values: str
     saved: str | None
     # Progress:
@@ -202,3 +284,7 @@ class Note(TypedDict, total=False):
     output: str
     read: int  # how many bytes of output have been passed on
     stopped: Literal["after a fault", "timed out"]
+    # Under torchrun:
+    rank: int  # whose note this is
+    end: ScriptEnd
+    death: str  # how a rank's process ended, if it told of no end

@@ -7,13 +7,17 @@ import ctypes
 import functools
 import os
 import re
+import threading
 import time
 from typing import Any, Callable, Tuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from casebook.worker.hunt.blind_spots import BlindSpots
 from casebook.worker.hunt.call import Call, tensors_in
+from casebook.worker.hunt.graph_capture import operators_in
+from casebook.worker.hunt.graph_source import graph_name
+from casebook.worker.hunt.hooks import ScriptMode, entered, follow_threads, is_being_compiled, wrap_compiled_graphs
 from casebook.worker.hunt.messages import Reading, Readings, Site
 from casebook.worker.hunt.places import Places
 from casebook.worker.hunt.replacements import wrap_replacements
@@ -22,53 +26,72 @@ from casebook.worker.hunt.replacements import wrap_replacements
 _SECONDS_OF_REPEATS = 20.0
 _EXTRA_CALLS, _SECONDS_FOR_EXTRA_CALLS = 3, 0.3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_COMPILED_BACKWARD = (
+    "The cost of a compiled graph's backward pass, by itself: its kernels count as time between operators."
+)
 
 _Key = Tuple[Site, str, Any]
 
 
-class Meter(TorchDispatchMode):
+class _ThreadState(threading.local):
+    paused = False
+    site = Site("", "", "", False)
+    left = 0.0  # when its last operator returned
+
+
+class Meter(ScriptMode):
     """A *step* is a move from one site to another. Stacks that run other operators still take the same steps."""
 
-    supports_higher_order_operators = True
-
-    def __init__(self, script: str, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
+    def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
         super().__init__()
-        self._places, self._most_steps, self._stop = Places(script), most_steps, stop
+        self._places, self._most_steps, self._stop = places, most_steps, stop
         self._readings: dict[_Key, Reading] = {}
-        self._steps, self._site, self._last_novelty = 0, Site("", "", "", False), time.monotonic()
-        self.paused = False
+        self._steps, self._last_novelty = 0, time.monotonic()
+        self._thread, self._blind_spots, self._has_compiled = _ThreadState(), BlindSpots(), False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
+    def beneath_script(self) -> Any:
+        """What a replaced function or a compiled graph costs may lie outside its operators, so it is measured whole."""
+        wrap_replacements(self._measured)
+        wrap_compiled_graphs(self, self._measured_graph)
+        self._blind_spots.look_out()
+        follow_threads(lambda: entered(self))
+        return entered(self)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arrived = time.perf_counter()
         self._places.note_forward()
         return self._meet(str(operator), operator, args, kwargs or {}, arrived)
 
-    def measure_replaced_functions(self) -> None:
-        """What such a function costs may lie outside its operators, so it is measured whole."""
+    def _measured(self, name: str, function: Any) -> Any:
+        @functools.wraps(function)
+        def measured(*args: Any, **kwargs: Any) -> Any:
+            if is_being_compiled():
+                return function(*args, **kwargs)
+            return self._meet(name, function, args, kwargs, time.perf_counter())
 
-        def wrap(name: str, function: Any) -> Any:
-            @functools.wraps(function)
-            def measured(*args: Any, **kwargs: Any) -> Any:
-                return self._meet(name, function, args, kwargs, time.perf_counter())
+        return measured
 
-            return measured
-
-        wrap_replacements(wrap)
+    def _measured_graph(self, module: Any, backend: Any, compile: Callable[[Any], Any]) -> Any:
+        name, compiled, self._has_compiled = graph_name(operators_in(module)), compile(module), True
+        return lambda *args: self._meet(name, compiled, args, {}, time.perf_counter())
 
     def readings(self, stopped: bool = False) -> Readings:
-        used_gpu = torch.cuda.is_initialized()
-        return {"readings": list(self._readings.values()), "steps": self._steps, "stopped": stopped, "gpu": used_gpu}
+        unmeasured = [f"The cost of {row['op']}, by itself: {row['reason']}." for row in self._blind_spots.found()]
+        return {
+            "readings": list(self._readings.values()),
+            "steps": self._steps,
+            "stopped": stopped,
+            "gpu": torch.cuda.is_initialized(),
+            "unmeasured": unmeasured + [_COMPILED_BACKWARD] * self._has_compiled,
+        }
 
     def _meet(self, name: str, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
-        if self.paused or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        thread, is_recorded = self._thread, torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self._blind_spots.is_in_forked_child() or thread.paused or is_recorded:
             return function(*args, **kwargs)
         site = self._places.site()
-        if site != self._site:
-            self._steps, self._site = self._steps + 1, site
+        if site != thread.site:
+            self._steps, thread.site = self._steps + 1, site
             idle = time.monotonic() - self._last_novelty > _SECONDS_OF_REPEATS
             if self._steps >= self._most_steps if self._most_steps else idle:
                 self._stop(self.readings(stopped=True))
@@ -79,11 +102,11 @@ class Meter(TorchDispatchMode):
             self._last_novelty = time.monotonic()
         reading = self._readings[key]
         reading["calls"] += 1
-        self.paused = True
+        thread.paused = True
         try:
             return self._measure(reading, function, args, kwargs, arrived)
         finally:
-            self.paused = False
+            thread.paused = False
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         raise NotImplementedError
@@ -91,8 +114,6 @@ class Meter(TorchDispatchMode):
 
 class Stopwatch(Meter):
     """It keeps each call's least time, which other programs on the machine can raise but never lower."""
-
-    _left = 0.0
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         def timed() -> tuple[Any, float]:
@@ -105,7 +126,7 @@ class Stopwatch(Meter):
         result, seconds = timed()
         if reading["calls"] > 1:
             reading["seconds"] = min(seconds, reading.get("seconds", seconds))
-            reading["pause"] = min(arrived - self._left, reading.get("pause", arrived - self._left))
+            reading["pause"] = min(arrived - self._thread.left, reading.get("pause", arrived - self._thread.left))
         else:
             reading["first"] = seconds
             if seconds > 1e-4 and _can_repeat(reading["op"], function, args, kwargs):  # the script may never repeat it
@@ -113,15 +134,15 @@ class Stopwatch(Meter):
                 while len(times) < _EXTRA_CALLS and sum(times) < _SECONDS_FOR_EXTRA_CALLS:
                     times.append(timed()[1])
                 reading["seconds"] = min(times)
-        self._left = time.perf_counter()
+        self._thread.left = time.perf_counter()
         return result
 
 
 class Gauge(Meter):
     """Of torch's GPU memory once the script uses a GPU, and else of the process's resident memory."""
 
-    def __init__(self, script: str, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
-        super().__init__(script, most_steps, stop)
+    def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
+        super().__init__(places, most_steps, stop)
         self._host = _HostMemory.open()
         self._on_gpu, self._peak = False, 0
 
@@ -189,7 +210,9 @@ def _wait_for_gpu() -> None:
 
 def _can_repeat(name: str, function: Any, args: Any, kwargs: Any) -> bool:
     """Whether calling it again changes nothing that the script could see."""
-    if not name.startswith(("aten.", "torch.")) or re.search("dropout|rand|normal|bernoulli|multinomial", name):
+    if not name.startswith(("aten.", "torch.")) or re.search(
+        r"compile\(|dropout|rand|normal|bernoulli|multinomial", name
+    ):
         return False
     is_random = any("seeded" in str(tag) for tag in getattr(function, "tags", ()))
     call = Call(name, args, kwargs)

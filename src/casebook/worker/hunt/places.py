@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -26,9 +27,9 @@ class _Spot(NamedTuple):
 
 
 class Places:
-    def __init__(self, script: str) -> None:
-        self._script = script
-        self._folder = os.path.dirname(script) + os.sep
+    def __init__(self, script: str, folder: str) -> None:
+        """Files are named from `folder`."""
+        self._script, self._folder = script, folder + os.sep
         self._is_own = functools.lru_cache(maxsize=None)(self._belongs_to_user)
         self._forward: dict[int, _Spot] = {}  # by the number of the autograd node that was made there
         self._next_node = getattr(torch.autograd, "_get_sequence_nr", None)
@@ -49,6 +50,11 @@ class Places:
         layer = (forward or spot).layer
         return {"line": self._spell(spot.line), "forward": forward and self._spell(forward.line), "layer": layer}
 
+    def in_trace(self, trace: str) -> Line | None:
+        """The user's innermost line in a traceback's text."""
+        frames = [(path, int(number)) for path, number in re.findall(r'File "(.+)", line (\d+)', trace)]
+        return self._spell(next((frame for frame in reversed(frames) if self._is_own(frame[0])), None))
+
     def site(self) -> Site:
         place = self.here()
         line = place["forward"] or place["line"] or {"location": "", "code": ""}
@@ -63,7 +69,7 @@ class Places:
         while frame is not None:
             if frame.f_code.co_name == "_call_impl":
                 modules.append(frame.f_locals.get("self"))
-            elif not line and self._is_own(frame.f_code.co_filename):
+            elif not line and self._is_own(frame.f_code.co_filename) and not _is_generated(frame):
                 line = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
         modules = [module for module in modules if isinstance(module, torch.nn.Module)]
@@ -75,13 +81,12 @@ class Places:
         except TypeError:  # a module that compares by value has no hash
             names = {}
         if id(layer) not in names:
-            names.update({id(module): name for name, module in model.named_modules()})
+            names.update({id(module): _uncompiled(name) for name, module in model.named_modules()})
         return names.get(id(layer)) or type(layer).__name__
 
     def _belongs_to_user(self, path: str) -> bool:
-        installed = path.startswith(_LIBRARIES) or "site-packages" in path or "dist-packages" in path
         start_up = os.path.basename(path) in ("sitecustomize.py", "usercustomize.py")
-        return path == self._script or (os.path.isabs(path) and not installed and not start_up)
+        return path == self._script or (os.path.isabs(path) and not is_installed(path) and not start_up)
 
     def _spell(self, line: tuple[str, int] | None) -> Line | None:
         if not line:
@@ -89,3 +94,17 @@ class Places:
         path, number = line
         name = path[len(self._folder) :] if path.startswith(self._folder) else path
         return {"location": f"{name}:{number}", "code": linecache.getline(path, number).strip()}
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith(_LIBRARIES) or "site-packages" in path or "dist-packages" in path
+
+
+def _is_generated(frame: Any) -> bool:
+    """Inductor's code lies in a cache folder, which may be anywhere."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+
+
+def _uncompiled(name: str) -> str:
+    """torch.compile wraps a module in another."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -20,6 +20,9 @@ _NAMESPACES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.linalg", "
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _EMULATOR_FOLDER = os.path.join("casebook", "emulator", "")  # its functions stand for a GPU build's own
 _REAL_KERNEL = re.compile(r"aten/.*/(CPU|CUDA|Autograd\w*|Autocast\w*|Composite\w+|BackendSelect|ADInplaceOrView|)")
+_COLLECTIVE = re.compile(
+    r"(all_reduce|all_gather|all_to_all|reduce_scatter)(_\w*(tensor|single))?|broadcast|reduce|gather|scatter"
+)
 _replaced_later: set[str] = set()
 
 
@@ -64,24 +67,42 @@ def replaced_functions() -> list[str]:
 def wrap_replacements(wrap: Callable[[str, Any], Any]) -> None:
     """Put `wrap(name, function)` in the place of each replaced function, now and whenever a module gets another."""
 
-    class Noticing(types.ModuleType):
-        def __setattr__(self, attribute: str, value: Any) -> None:
-            name = f"{self.__name__}.{attribute}"
-            _replaced_later.discard(name)
-            if _replaces_an_operator(attribute, value):
-                _replaced_later.add(name)
-                value = wrap(name, value)
-            super().__setattr__(attribute, value)
-
-        def __reduce__(self) -> Any:  # dill and cloudpickle know a module only by its exact type
-            return importlib.import_module, (self.__name__,)
+    def wrapped_if_replaced(module: str, attribute: str, value: Any) -> Any:
+        name = f"{module}.{attribute}"
+        _replaced_later.discard(name)
+        if not _replaces_an_operator(attribute, value):
+            return value
+        _replaced_later.add(name)
+        return wrap(name, value)
 
     for name in replaced_at_start():
         namespace, _, attribute = name.rpartition(".")
         setattr(_holder_of(namespace), attribute, wrap(name, resolve(name)))
     for holder in map(_holder_of, _NAMESPACES):
-        if type(holder) is types.ModuleType:
-            holder.__class__ = Noticing
+        _filter_assignments(holder, wrapped_if_replaced)
+
+
+def wrap_replaced_collectives(wrap: Callable[[Any], Any]) -> None:
+    """Likewise for the functions of torch.distributed."""
+
+    def wrapped_if_replaced(module: str, attribute: str, value: Any) -> Any:
+        return wrap(value) if _COLLECTIVE.fullmatch(attribute) and _is_foreign(value) else value
+
+    _filter_assignments(torch.distributed, wrapped_if_replaced)
+    for attribute in filter(_COLLECTIVE.fullmatch, list(vars(torch.distributed))):
+        setattr(torch.distributed, attribute, getattr(torch.distributed, attribute))
+
+
+def _filter_assignments(module: Any, change: Callable[[str, str, Any], Any]) -> None:
+    class Noticing(types.ModuleType):
+        def __setattr__(self, attribute: str, value: Any) -> None:
+            super().__setattr__(attribute, change(self.__name__, attribute, value))
+
+        def __reduce__(self) -> Any:  # dill and cloudpickle know a module only by its exact type
+            return importlib.import_module, (self.__name__,)
+
+    if type(module) is types.ModuleType:
+        module.__class__ = Noticing
 
 
 def is_replaced_by_script(name: str) -> bool:

@@ -1,0 +1,130 @@
+"""Gathers what the watch in one process tells, and works out how that process ended."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, TextIO, cast
+
+from casebook.stack import Outcome
+from casebook.terminal import progress
+from casebook.watching.faults import Fault, FaultKind
+from casebook.worker.hunt.messages import Limits, Note, Tally
+from casebook.worker.hunt.scratch import LastWords
+
+# What the device or its libraries raise, as against a complaint about the caller's arguments or a want of memory.
+DEVICE_WORDS = r"(HIP|CUDA|cuDNN|MIOpen|rocBLAS|hipBLASLt) [Ee]rror|hipError|miopenStatus|_STATUS_[A-Z]|rocblas_status"
+DEVICE_ERROR = re.compile(
+    rf"(?s)(?!.*(out of memory|ALLOC_FAILED|device-side assert|invalid device ordinal)).*({DEVICE_WORDS})"
+)
+
+Ending = Literal["finished", "failed", "died", "timed out", "stopped", "interrupted"]
+
+
+def _no_calls() -> Tally:
+    return Tally(calls=0, checked=0, distinct=0, distinct_checked=0, checking_seconds=0.0, unchecked=[], rough=[])
+
+
+@dataclass
+class Watched:
+    ending: Ending = "finished"
+    account: str = "The script ran to its end."
+    faults: list[Fault] = field(default_factory=list)
+    unconfirmed: list[Fault] = field(default_factory=list)  # what an emulator's own bug would explain as well
+    tally: Tally = field(default_factory=_no_calls)
+    last_call: Note | None = None  # the operator in which it failed, died or hung
+    location: str | None = None  # the script's line that raised
+    ranks: dict[int, "Watched"] = field(default_factory=dict)  # under torchrun; the rest then sums them up
+
+
+class Listener:
+    """What the process prints goes to `echo`."""
+
+    def __init__(self, echo: TextIO, rank: int | None = None) -> None:
+        self._echo, self._rank = echo, rank
+        self._groups: dict[int, Note] = {}  # on the first call of each
+        self._tail = ""
+        self.watched = Watched()
+        self.read = 0  # bytes of its output
+        self.stopped = ""  # why the hunt stopped it, if it did
+        self.outcome: Outcome | None = None  # how a rank ended, if that was told
+
+    def hear(self, note: Note) -> None:
+        watched = self.watched
+        self._print(note.get("output", ""))
+        self.read, self.stopped = note.get("read", self.read), note.get("stopped", self.stopped)
+        watched.tally = note.get("tally", watched.tally)
+        if "group" in note:
+            self._groups[note["group"]] = note
+        if verdict := note.get("fault"):
+            kind = cast(FaultKind, verdict["kind"])
+            fault = Fault(note["name"], kind, verdict["summary"], note["place"], note.get("recipe"), verdict=verdict)
+            fault.replaced_by_script = note.get("replaced", False)
+            fault.graph, fault.collective = note.get("graph"), note.get("collective")
+            watched.faults.append(fault)
+            progress(f"Found{'' if self._rank is None else f' on rank {self._rank}'}: {fault.headline}.")
+        if "values" in note:
+            fault = next(fault for fault in reversed(watched.faults) if fault.name == note["name"])
+            fault.values, fault.saved = note["values"], note["saved"]
+        if "end" in note:
+            self.outcome = Outcome("ok", note["end"])
+        if "death" in note and not self.outcome:
+            self.outcome = Outcome("crashed", detail=note["death"])
+
+    def _print(self, text: str) -> None:
+        self._tail = (self._tail + text)[-20_000:]
+        print(text, end="", file=self._echo, flush=True)
+
+    def conclude(self, outcome: Outcome, last: LastWords, limits: Limits) -> Watched:
+        self._print(last["output"])
+        running, checking = last["running"], last["checking"]
+        call = self._groups.get(abs(running))
+        where = f"{'in' if running > 0 else 'after'} {_spell(call)}" if call else "before any operator ran"
+        if checking in self._groups:
+            where = f"while {_spell(self._groups[checking])} was being checked"
+        quiet_exit = re.fullmatch(r"the worker ended with status (\d+)", outcome.detail)
+        status = int(quiet_exit[1]) if quiet_exit and running <= 0 else outcome.get("exit_status")
+
+        self.watched.last_call = self._groups.get(outcome.get("raised_in")) if outcome.finished else call
+        self.watched.location = outcome.get("location")
+
+        if self.stopped == "interrupted":
+            self._end("interrupted", f"Ctrl-C stopped the script {where}.")
+        elif self.stopped == "after a fault":
+            self._end("stopped", f"The script was stopped {limits['seconds_after_fault']:g} s after its first fault.")
+        elif self.stopped == "by torchrun":
+            self._end("stopped", f"torchrun stopped the script {where}.")
+        elif self.stopped or outcome.status == "timed out":
+            account = f"The script had not ended after {limits['seconds']:g} s, and was stopped {where}."
+            self._end("timed out", f"{account} Raise --timeout to watch it for longer.")
+        elif outcome.get("error"):
+            self._conclude_error(outcome)
+        elif status:
+            self._end("failed", f"The script ended with exit status {status}.")
+        elif status is None and outcome.status in ("crashed", "out of memory"):
+            self._end("died", f"The process died {where}: {outcome.detail}.")
+            # A GPU works behind the script, so its fault may strike after the call has returned.
+            late = call and "recipe" in call and call["recipe"]["device"] != "cpu"
+            if call and outcome.status == "crashed" and not checking and (running > 0 or late):
+                self._blame(call, "crash", outcome.detail, self._tail.partition("Fatal Python error")[0][-2000:])
+        elif status is None:
+            self._end("died", f"The script could not be watched to its end: {outcome.reason}.")
+        return self.watched
+
+    def _conclude_error(self, outcome: Outcome) -> None:
+        line = f" at {outcome.get('location')}" if outcome.get("location") else ""
+        error = outcome.get("error").splitlines()[0]
+        raised = None if error.startswith("Unsupported: ") else self._groups.get(outcome.get("raised_in"))
+        if raised and DEVICE_ERROR.match(outcome.get("error")):
+            self._blame(raised, "error", error, outcome.get("error"))
+        itself = "" if self.watched.faults or self.watched.tally.get("lacks") else " by itself"
+        self._end("failed", f"The script failed{itself}{line}: {error}")
+
+    def _end(self, ending: Ending, account: str) -> None:
+        self.watched.ending, self.watched.account = ending, account
+
+    def _blame(self, call: Note, kind: FaultKind, summary: str, said: str) -> None:
+        self.watched.faults.append(Fault(call["name"], kind, summary, call["place"], call.get("recipe"), said=said))
+
+
+def _spell(call: Note) -> str:
+    line = call["place"]["line"]
+    return call["name"] + (f" ({line['location']})" if line else "")

@@ -1,0 +1,115 @@
+"""Runs a user's script or module in this process, as `python` would."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib.machinery
+import importlib.util
+import linecache
+import os
+import runpy
+import sys
+import threading
+import traceback
+import types
+from typing import Any, NamedTuple
+
+from casebook.worker.hunt.messages import Program, ScriptEnd
+from casebook.worker.text import decode_python
+
+
+class Script(NamedTuple):
+    path: str  # empty for a module that cannot be found
+    folder: str  # the first on its search path, from which its files are named
+    module: str | None
+    arguments: list[str]
+
+
+def unpack(program: Program, files: dict[str, bytes], folder: str) -> Program:
+    """Write the files that this machine lacks. Returns the program as it is to be found here."""
+    paths = [os.path.join(folder, *name.split("/")) for name in files]
+    for path, content in zip(paths, files.values()):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as file:
+            file.write(content)
+    return {**program, "script": paths[0], "folder": folder} if files else program
+
+
+def locate(program: Program) -> Script:
+    """Also sets the search path."""
+    module = program["module"]
+    folder = program["folder"] if module else os.path.dirname(os.path.realpath(program["script"]))
+    sys.path.insert(0, folder)
+    if module:
+        return Script(_file_of(module), folder, module, program["arguments"])
+    return Script(program["script"], os.path.dirname(program["script"]), None, program["arguments"])
+
+
+def _file_of(module: str) -> str:
+    """Without importing its packages, whose code is yet to be watched."""
+    first, *rest = module.split(".")
+    spec = importlib.util.find_spec(first)
+    for name in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
+    if spec and spec.submodule_search_locations:
+        spec = importlib.machinery.PathFinder.find_spec("__main__", list(spec.submodule_search_locations))
+    return (spec and spec.origin) or ""
+
+
+def run_as_main(script: Script) -> tuple[ScriptEnd, BaseException | None]:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.argv = [script.path, *script.arguments]
+    process = os.getpid()
+    ending: ScriptEnd = {"exit_status": 0}
+    raised = None
+    try:
+        _execute(script, main)
+    except SystemExit as end:
+        if not isinstance(end.code, (int, type(None))):
+            print(end.code, file=sys.stderr)
+        ending = {"exit_status": end.code if isinstance(end.code, int) else int(end.code is not None)}
+    except BaseException as error:
+        ending, raised = _explain(error, script), error
+    if os.getpid() != process:  # a child that the script forked has no link of its own
+        os._exit(ending["exit_status"])
+    _finish(main)
+    return ending, raised
+
+
+def _execute(script: Script, main: Any) -> None:
+    if script.module:
+        if not script.path:
+            raise ModuleNotFoundError(f"No module named {script.module!r} that can be run")
+        runpy._run_module_as_main(script.module)  # type: ignore[attr-defined]
+        return
+    main.__file__ = script.path
+    with open(script.path, "rb") as file:
+        source = decode_python(file.read())
+    linecache.cache[script.path] = (len(source), None, source.splitlines(True), script.path)
+    exec(compile(source, script.path, "exec", dont_inherit=True), vars(main))
+
+
+def _explain(error: BaseException, script: Script) -> ScriptEnd:
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("casebook.")
+    ]
+    said = "".join(traceback.format_exception_only(type(error), error))
+    print("Traceback (most recent call last):\n", *traceback.format_list(frames), said, sep="", end="", file=sys.stderr)
+    own = [frame.lineno for frame in frames if frame.filename == script.path] or [getattr(error, "lineno", None)]
+    message = error.msg if isinstance(error, SyntaxError) else error
+    location = f"{script.path.replace(script.folder + os.sep, '', 1)}:{own[-1]}" if own[-1] else None
+    return {"exit_status": 1, "error": f"{type(error).__name__}: {message}"[:2000], "location": location}
+
+
+def _finish(main: Any) -> None:
+    """What Python does as it ends, so that the script's threads finish and its open files are flushed."""
+    getattr(threading, "_shutdown", lambda: None)()
+    atexit._run_exitfuncs()
+    vars(main).clear()
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,135 @@
+"""Scripts under torchrun, with gloo."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+pytest.importorskip("torch")
+
+START = """
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank, size = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(rank)
+"""
+
+HEALTHY = """
+    from torch.distributed import _functional_collectives as functional
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+    for step in range(3):
+        model(torch.randn(8, 4)).square().mean().backward()
+
+    new = lambda *shape: torch.randn(*shape)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int64):
+        for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT):
+            dist.all_reduce((9 * new(999)).to(dtype), op)
+    dist.all_reduce(torch.tensor([float("nan"), float("inf"), 3e38]), async_op=True).wait()
+    dist.reduce(new(5), 1)
+    dist.all_gather([new(3, 2) for _ in range(size)], new(3, 2))
+    dist.all_gather_into_tensor(new(size * 3, 2), new(3, 2))
+    dist.reduce_scatter_tensor(new(3), new(size * 3))
+    dist.all_to_all_single(new(size * (rank + 1), 2), new(3, 2), [rank + 1] * size, [1, 2])
+    dist.gather(new(3), [new(3) for _ in range(size)] if rank == 1 else None, 1)
+    dist.scatter(new(3), [new(3) for _ in range(size)] if rank == 0 else None, 0)
+    dist.all_gather_object([None] * size, "x" * (rank + 1))
+    functional.all_reduce(new(7), "sum", dist.group.WORLD).sum()
+    (dist.recv if rank else dist.send)(new(2), 1 - rank)
+    dist.barrier()
+    print("done", rank, os.sys.argv[1:])
+"""
+
+# It stands for the library: it lies beneath DistributedDataParallel, which calls no Python function.
+BAD_ALL_REDUCE = """
+    import os, torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Planted(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls):
+            return False
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            out = operator(*args, **(kwargs or {}))
+            if "allreduce" in str(operator) and os.environ["RANK"] == "1":
+                out[1].wait()
+                args[0][0][16:] *= 1.001
+            return out
+
+    Planted().__enter__()
+"""
+
+
+@pytest.fixture
+def hunt_ranks(casebook, tmp_path):
+    def run(source, *words):
+        (tmp_path / "train.py").write_text(START.lstrip() + textwrap.dedent(source).lstrip())
+        return casebook("hunt", "--device", "cpu", *words, cwd=tmp_path)
+
+    return run
+
+
+def test_healthy_collectives_are_checked_and_raise_no_alarm(hunt_ranks):
+    done = hunt_ranks(HEALTHY, "--json", "torchrun", "--standalone", "--nproc_per_node=2", "train.py", "--lr", "1")
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["faults"]) == (0, []) and "done 1 ['--lr', '1']" in done.stderr
+    assert [own["collectives"] - own["collectives_checked"] for own in found["ranks"]] == [1, 1]
+    assert {row["op"] for row in found["unchecked"] if "c10d" in row["op"]} == {
+        "c10d.send.default",
+        "c10d.recv_.default",
+    }
+
+
+def test_a_bad_all_reduce_is_found_on_its_rank(hunt_ranks, python_with):
+    source = """
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        model(torch.randn(8, 4)).sum().backward()
+    """
+    done = hunt_ranks(source, "train.py", "--nproc-per-node", "2", "--python", python_with(BAD_ALL_REDUCE))
+    assert done.returncode == 1 and "your line    train.py:6" in done.stdout and "4 of 20 values" in done.stdout
+    assert "Rank 0: no fault" in done.stdout and "Rank 1: a fault in c10d.allreduce_.default" in done.stdout
+
+
+def test_one_fault_on_every_rank_is_one_fault(hunt_ranks, faulty):
+    options = ["--json", "--nproc-per-node", "2", "--python", faulty("exp", "out[5:] = 0")]
+    (fault,) = json.loads(hunt_ranks("torch.randn(9, 2).exp()", "train.py", *options).stdout)["faults"]
+    assert fault["ranks"] == [0, 1] and fault["proven"]
+
+
+def test_the_rank_that_failed_first_is_named(hunt_ranks):
+    source = "assert rank == 0, 'no data'\ndist.all_reduce(torch.ones(2))"
+    done = hunt_ranks(source, "train.py", "--nproc-per-node", "2")
+    assert done.returncode == 2
+    assert "Rank 1: The script failed by itself at train.py:5: AssertionError" in done.stderr.splitlines()[-1]
+
+
+def test_no_rank_outlives_a_hunt_that_is_stopped(hunt_ranks, tmp_path):
+    source = """
+        open(f"process{os.getpid()}", "w").close()
+        dist.barrier()
+        os.kill(os.getppid(), 9)
+        time.sleep(99)
+    """
+    assert hunt_ranks(source, "train.py", "--nproc-per-node", "2").returncode == 2
+    numbers = [int(path.name.removeprefix("process")) for path in tmp_path.glob("process*")]
+    alive = [psutil.Process(number) for number in numbers if psutil.pid_exists(number)]
+    assert len(numbers) == 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def test_torchrun_may_start_the_hunt_and_a_replaced_collective_is_judged(tmp_path):
+    source = """
+        real = dist.all_reduce
+        dist.all_reduce = lambda tensor: (real(tensor), tensor[rank * 9 :].zero_())
+        dist.all_reduce(torch.randn(9))
+        time.sleep(rank * 99)  # until torchrun stops it, as the other hunt exits with 1
+    """
+    (tmp_path / "train.py").write_text(START + textwrap.dedent(source))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    command = [*torchrun, "-m", "casebook", "hunt", "train.py", "--device", "cpu", "--out", "found"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 fault found on rank 0" in done.stdout and os.listdir(tmp_path / "found") == ["rank0"]

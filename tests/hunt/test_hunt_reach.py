@@ -1,0 +1,160 @@
+"""Threads, modules, and the work that a hunt cannot see and must name."""
+
+import shlex
+import sys
+
+import pytest
+
+from casebook.problems import CasebookError
+from casebook.watching.launch import Launch, read_command
+
+pytest.importorskip("torch")
+
+# A dispatch mode would reach only the thread that entered it.
+BAD_TANH = """
+    import torch
+
+    def tanh(x):
+        out = 2 * torch.sigmoid(2 * x) - 1
+        out[5:] = 0
+        return out
+
+    kernels = torch.library.Library("aten", "IMPL")
+    kernels.impl("tanh", tanh, "CPU")
+"""
+
+THREADS = """
+    import threading, torch
+    from concurrent.futures import ThreadPoolExecutor
+    from torch import nn
+
+    model = nn.ModuleDict({"encoder": nn.Sequential(nn.Linear(64, 64), nn.Tanh())})["encoder"]
+
+    def train():
+        for _ in range(30):  # with no lock, as Hogwild does
+            for weight, gradient in zip(model.parameters(), torch.autograd.grad(forward().sum(), [*model.parameters()])):
+                weight.data.sub_(gradient, alpha=0.1)
+
+    def forward():
+        return model(torch.randn(9, 64))
+
+    class Trainer(threading.Thread):
+        def run(self):
+            train()
+
+    Trainer().start()
+    with ThreadPoolExecutor(2) as pool:
+        [job.result() for job in [pool.submit(train), pool.submit(train)]]
+"""
+
+
+def test_threads_that_write_each_others_inputs_raise_no_alarm(hunt):
+    done = hunt(THREADS)
+    assert (done.returncode, done.found["faults"]) == (0, []) and done.found["calls"] > 900
+
+
+def test_a_fault_in_a_thread_has_its_line_and_its_layer(hunt, python_with, tmp_path):
+    source = """
+        import collections, torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        model = torch.nn.Sequential(collections.OrderedDict(body=torch.nn.Linear(2, 2), squash=torch.nn.Tanh()))
+        def predict():
+            return model(torch.randn(9, 2))
+        ThreadPoolExecutor(1).submit(predict).result()
+    """
+    (fault,) = hunt(source, python=python_with(BAD_TANH)).found["faults"]
+    assert (fault["op"], fault["location"], fault["layer"]) == ("aten.tanh.default", "script.py:6", "squash")
+    assert fault["proven"] and "the layer `squash`" in (tmp_path / fault["report"]).read_text()
+
+
+def test_what_passes_through_no_operator_is_named(hunt, tmp_path):
+    (tmp_path / "triton/runtime").mkdir(parents=True)
+    (tmp_path / "triton/runtime/jit.py").write_text(
+        "class JITFunction:\n    def __init__(self, fn): self.fn = fn\n    def run(self, *args, grid): pass\n"
+    )
+    source = """
+        import _ctypes, _thread, ctypes, subprocess, sys, torch
+        from triton.runtime.jit import JITFunction
+
+        @JITFunction
+        def fused_softmax(x): ...
+
+        kernels = torch.library.Library("mine", "DEF")
+        kernels.define("twice(Tensor x) -> Tensor")
+        kernels.impl("twice", lambda x: 2 * x, "CPU")
+
+        fused_softmax.run(torch.ops.mine.twice(torch.ones(3)), grid=(1,))
+        torch.jit.CompilationUnit("def wave(x):\\n    return x.sin()").wave(torch.ones(3))
+        ctypes.CDLL(torch._C.__file__)
+        _thread.start_new_thread(int, ())
+        subprocess.run([sys.executable, "-c", "import torch"])
+    """
+    done = hunt(source)
+    named = " ".join(row["op"] for row in done.found["unchecked"])
+    assert done.returncode == 0
+    for name in ("Triton kernel fused_softmax", "mine.twice", "TorchScript", "the library _C", "_thread", "child proc"):
+        assert name in named
+
+
+def test_a_module_runs_as_python_runs_it(casebook, faulty, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/__init__.py").write_text("import torch\ntorch.randn(9, 2).exp()\n")
+    (tmp_path / "project/sizes.py").write_text("ROWS = 3\n")
+    (tmp_path / "project/train.py").write_text(
+        "import sys\nfrom . import sizes\nprint(__name__, __spec__.name, sizes.ROWS, sys.argv[1:])\n"
+    )
+    python = faulty("exp", "out[5:] = 0")
+    done = casebook("hunt", "-m", "project.train", "--epochs", "1", "--python", python, cwd=tmp_path)
+    assert done.returncode == 1 and "__main__ project.train 3 ['--epochs', '1']" in done.stdout
+    assert "your line    project/__init__.py:2" in done.stdout
+
+
+def test_a_stack_without_the_module_gets_its_package(casebook, tmp_path):
+    package = tmp_path / "work/project"
+    package.mkdir(parents=True)
+    (package / "__main__.py").write_text("from .model import total\nprint('sum', total)\n")
+    (package / "model.py").write_text("import torch\ntotal = torch.ones(7).sum().item()\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\ndef hide(event, args):\n    if event == 'open' and str(args[0]).startswith({str(package)!r}):\n"
+        "        raise FileNotFoundError(args[0])\nsys.addaudithook(hide)\n"
+    )
+    python = shlex.join(["env", f"PYTHONPATH={tmp_path}", sys.executable])
+    done = casebook("hunt", "-m", "project", "--python", python, cwd=package.parent)
+    assert done.returncode == 0 and "sum 7.0" in done.stdout
+
+
+def test_a_module_that_is_nowhere_is_not_vouched_for(casebook, tmp_path):
+    done = casebook("hunt", "-m", "no.such", cwd=tmp_path)
+    assert done.returncode == 2 and "No module named 'no.such'" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "name", "launcher"),
+    [
+        ("python a.py --lr 1", "a.py", None),
+        ("python3 -m a.b --lr 1", "a.b", None),
+        ("torchrun --standalone --nnodes 1 --node_rank=0 a.py --lr 1", "a.py", "--standalone --nnodes 1 --node_rank=0"),
+        ("venv/bin/torchrun -m --nnodes 1 a.b --lr 1", "a.b", "--nnodes 1"),
+        ("python -m torch.distributed.run a.py --lr 1", "a.py", ""),
+    ],
+)
+def test_a_command_is_read_as_it_would_run(typed, name, launcher):
+    command = read_command(typed.split())
+    launch = Launch(None if name == "a.py" else name, None if launcher is None else launcher.split())
+    assert (command.name, command.arguments, command.launch) == (name, ["--lr", "1"], launch)
+
+
+@pytest.mark.parametrize(
+    ("typed", "answer"),
+    [
+        ("a.py --pyhton x", "No such option: --pyhton"),
+        ("-m", "Name a script"),
+        ("-m a.py", "no module's name"),
+        ("torchrun --nnodes 1", "Name a script"),
+        ("torchrun --no-python a.sh", "no script that can be watched"),
+    ],
+)
+def test_a_command_that_cannot_be_followed_is_refused(typed, answer):
+    with pytest.raises(CasebookError, match=answer):
+        read_command(typed.split())
