@@ -21,7 +21,8 @@ torch.manual_seed(rank)
 HEALTHY = """
     from torch.distributed import _functional_collectives as functional
 
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    model = torch.nn.parallel.DistributedDataParallel(layers)
     for step in range(3):
         model(torch.randn(8, 4)).square().mean().backward()
 

@@ -28,11 +28,12 @@ THREADS = """
     from concurrent.futures import ThreadPoolExecutor
     from torch import nn
 
-    model = nn.ModuleDict({"encoder": nn.Sequential(nn.Linear(64, 64), nn.Tanh())})["encoder"]
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
 
     def train():
         for _ in range(30):  # with no lock, as Hogwild does
-            for weight, gradient in zip(model.parameters(), torch.autograd.grad(forward().sum(), [*model.parameters()])):
+            weights = list(model.parameters())
+            for weight, gradient in zip(weights, torch.autograd.grad(forward().sum(), weights)):
                 weight.data.sub_(gradient, alpha=0.1)
 
     def forward():
@@ -74,7 +75,7 @@ def test_what_passes_through_no_operator_is_named(hunt, tmp_path):
         "class JITFunction:\n    def __init__(self, fn): self.fn = fn\n    def run(self, *args, grid): pass\n"
     )
     source = """
-        import _ctypes, _thread, ctypes, subprocess, sys, torch
+        import _thread, ctypes, subprocess, sys, torch
         from triton.runtime.jit import JITFunction
 
         @JITFunction
@@ -85,7 +86,7 @@ def test_what_passes_through_no_operator_is_named(hunt, tmp_path):
         kernels.impl("twice", lambda x: 2 * x, "CPU")
 
         fused_softmax.run(torch.ops.mine.twice(torch.ones(3)), grid=(1,))
-        torch.jit.CompilationUnit("def wave(x):\\n    return x.sin()").wave(torch.ones(3))
+        torch.jit.CompilationUnit("def wave(x):\\n    return x.sin()\\n").wave(torch.ones(3))
         ctypes.CDLL(torch._C.__file__)
         _thread.start_new_thread(int, ())
         subprocess.run([sys.executable, "-c", "import torch"])

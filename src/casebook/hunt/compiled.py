@@ -1,6 +1,7 @@
 """Follows up a fault in a compiled graph: narrows it to its operators, then writes and proves its reproducer."""
 
 import textwrap
+from typing import Any
 
 from casebook.hunt.reproducing import Reproducer
 from casebook.notebook.reproducer import Brief, write_script
@@ -49,7 +50,7 @@ def follow_up_graph(fault: Fault, stack: Stack) -> tuple[Reproducer, bytes | Non
     assert fault.graph
     steps = len(fault.graph["steps"])
     progress(f"Compiling parts of {fault.name} alone, for up to {_SEARCH_SECONDS:g} s.")
-    given = {"graph": fault.graph, "recipe": fault.recipe, "saved": fault.saved, "seconds": _SEARCH_SECONDS}
+    given: dict[str, Any] = {"graph": fault.graph, "recipe": fault.recipe, "saved": fault.saved, "seconds": _SEARCH_SECONDS}
     outcome = stack.probe(narrow_graph, fresh=True, timeout=_SEARCH_SECONDS + _COMPILE_SECONDS, **given)
     fault.replayed = outcome.ok
     if not outcome.ok:

@@ -209,7 +209,7 @@ def _fault_as_json(fault: Fault) -> dict[str, Any]:
             for edge in fault.edges
         ],
         "islands": [asdict(island) for island in fault.islands],
-        "also": [{"op": other.name, "location": (other.place["line"] or {}).get("location")} for other in fault.also],
+        "also": [{"op": it.name, "location": it.place["line"] and it.place["line"]["location"]} for it in fault.also],
         "rate": fault.rate and {"failures": fault.rate.failures, "runs": fault.rate.runs},
         "tried": [{"change": test.change, "result": test.result} for test in fault.experiments],
         "workarounds": fault.workarounds,

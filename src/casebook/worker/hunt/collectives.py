@@ -36,7 +36,7 @@ class Collective:
         self._arguments = {**{it.name: value for it, value in zip(operator._schema.arguments, args)}, **kwargs}
         if not (kind := re.match(rf"c10d\._?({_KINDS})", str(operator))):
             raise Uncheckable("to wait for a message between two ranks could hang the script")
-        self.kind, self._root = kind[1], self._arguments.get("root_rank")
+        self.kind, self._root = kind[1], self._arguments.get("root_rank", 0)
         self.group = torch.distributed.ProcessGroup.unbox(self._arguments["process_group"])
         self.rank, self.size = self.group.rank(), self.group.size()
         reduction = self._arguments.get("reduce_op")

@@ -77,7 +77,7 @@ def wrap_compiled_graphs(mode: ScriptMode, wrap: GraphWrapper) -> None:
 
         output_graph.call_user_compiler = call_user_compiler
         # Between two graphs, operators reach the mode while Dynamo compiles every function that is called.
-        type(mode).__torch_dispatch__ = dynamo.disable(type(mode).__torch_dispatch__)  # type: ignore[method-assign]
+        type(mode).__torch_dispatch__ = dynamo.disable(type(mode).__torch_dispatch__)
 
     after_import("torch._dynamo", hook)
 
