@@ -14,23 +14,24 @@ from casebook.worker.hunt.call import Call, Outputs
 from casebook.worker.hunt.reference import evaluate, is_inexact
 from casebook.worker.oracle import HEADROOM, input_rounding, rounding_rates
 
-_MATRIX_PRODUCT = re.compile("mm|addmm|bmm|baddbmm|matmul|linear|mv|addmv|dot")
+_MATRIX_PRODUCT = re.compile("mm|addmm|bmm|baddbmm|matmul|linear|mv|addmv|dot|_grouped_mm")
 _CONVOLUTION = re.compile(r"_?convolution(_backward)?|conv(_transpose)?\dd")
 _MULTIPLIES = re.compile(
-    rf"{PRODUCTS}|{ATTENTION}|linear|addbmm|addmv|mv|einsum|tensordot|_?trilinear|bilinear|_?cdist\w*|_euclidean_dist"
+    rf"{PRODUCTS}|{ATTENTION}|linear|_grouped_mm|addbmm|addmv|mv|einsum|tensordot|_?trilinear|bilinear|_?cdist\w*|_euclidean_dist"
     r"|_native_multi_head_attention|_transformer_encoder_layer_fwd|_?linalg_\w+"
 )
 _CONVOLVES = re.compile(rf"\w*conv(?!ert)\w*|{RECURRENT}")
 # Many rounded steps lie between their inputs and their results.
 _COMPOUND = re.compile(
-    rf"{RECURRENT}|_native_multi_head_attention|_transformer_encoder_layer_fwd|\w*ctc_loss\w*|_?linalg_(?!vector)\w+"
-    r"|_?cdist\w*|_euclidean_dist|\w*cholesky\w*|triangular_solve|(cum)?prod|grid_sampler\w*|_?upsample_\w+"
+    r"_native_multi_head_attention|_transformer_encoder_layer_fwd|\w*ctc_loss\w*|_?linalg_(?!vector)\w+"
+    r"|_?cdist\w*|_euclidean_dist|\w*cholesky\w*|triangular_solve|(cum)?prod|_?upsample_\w+"
 )
 # How any other operator rounds is unknown, so it is allowed what a sum of at least this many terms is.
 _LEAST_TERMS = 256
 # And no more than a sum of this many: a longer reduction should be a tree, whose error hardly grows.
 _MOST_TERMS = 2**16
 _LONGEST_STRICT_PRODUCT = 8192  # a longer sum, as over a vocabulary, may be split into very many narrow parts
+_BICUBIC = 2  # its weights are polynomials whose terms cancel
 _NUDGE = 2.0**-22
 _NUDGES = 4
 
@@ -43,6 +44,7 @@ class Allowance:
     per_spread: float = 0.0
     least_spread: float = 0.0  # as a share of the size
     floor: float = 0.0
+    eps: float = 0.0  # of the narrowest type in the call
     largest: float = math.inf  # in the output's type
     terms: int = 0  # how many numbers are summed into one
     may_drift: bool = False  # whether a healthy kernel may keep parts of a sum in fp16 or bf16
@@ -58,6 +60,10 @@ class Allowance:
         return self.per_size * size + self.per_spread * torch.maximum(spread, self.least_spread * size) + self.floor
 
 
+def is_matrix_product(family: str) -> bool:
+    return bool(_MATRIX_PRODUCT.fullmatch(family))
+
+
 def allowances_for(call: Call, outputs: Outputs) -> dict[str, Allowance]:
     """They depend on this process's device and settings."""
     terms = axes_of(call).terms
@@ -65,18 +71,22 @@ def allowances_for(call: Call, outputs: Outputs) -> dict[str, Allowance]:
 
 
 def _allowance(call: Call, output: Any, terms: int) -> Allowance:
-    if not is_inexact(output.dtype):
-        return Allowance()
     inputs = [tensor for _, tensor in call.tensors()]
+    eps = max((torch.finfo(tensor.dtype).eps for tensor in [output, *inputs] if is_inexact(tensor.dtype)), default=0.0)
+    if not is_inexact(output.dtype):
+        return Allowance(eps=eps)
     if not terms and _MATRIX_PRODUCT.fullmatch(call.family):  # one factor is a vector
         terms = min(inputs[-2:], key=lambda factor: factor.dim()).shape[-1]
     terms = terms or max((tensor.numel() for tensor in inputs), default=1) // max(output.numel(), 1)
-    eps = max(torch.finfo(tensor.dtype).eps for tensor in [output, *inputs] if is_inexact(tensor.dtype))
     narrow, dropped, number = eps > 2.0**-23, _factor_rounding(call, output), torch.finfo(output.dtype)
 
     is_product = bool(_MATRIX_PRODUCT.fullmatch(call.family)) and not _sums_in_fp16(output)
     is_narrow_convolution = bool(_CONVOLUTION.fullmatch(call.family)) and narrow
     steps = 8 if _COMPOUND.fullmatch(call.family) else 2 if re.fullmatch(ATTENTION, call.family) else 1
+    if call.get("interpolation_mode") == _BICUBIC:
+        steps = 8
+    if re.fullmatch(RECURRENT, call.family):  # in full fp32, the libraries' quick tanh and sigmoid show
+        steps = 2 if narrow or dropped else 8
     # Winograd and FFT algorithms round more than the plain sum does.
     room = steps * (1 if not _CONVOLVES.fullmatch(call.family) else 2 if narrow or dropped else 4)
     counted = terms if is_product else min(max(terms, _LEAST_TERMS), _MOST_TERMS)
@@ -89,6 +99,7 @@ def _allowance(call: Call, output: Any, terms: int) -> Allowance:
         # An operator of several steps rounds values on the way that are as large as its result.
         least_spread=0.0 if is_product or is_narrow_convolution else 1.0,
         floor=max(subnormal_steps * number.tiny * number.eps, HEADROOM * min(number.tiny, 2.0**-120)),
+        eps=eps,
         largest=number.max,
         terms=terms,
         may_drift=narrow and (terms > _LONGEST_STRICT_PRODUCT if is_product else terms > 1 or steps > 1),
@@ -153,8 +164,12 @@ def squared_spreads(call: Call, expected: Outputs) -> Outputs:
     scales: dict[str, float] = {
         name: abs(call.arguments[name]) ** 2 for name in ("alpha", "beta") if name in call.arguments
     }
-    squares = evaluate(call.map(lambda _, tensor: tensor.abs().square().to(tensor.dtype)).replace(scales))
+    squares = evaluate(call.map(_squared).replace(scales))
     return {key: square.abs().nan_to_num_(0.0, 0.0, 0.0) for key, square in squares.items()}
+
+
+def _squared(name: str, tensor: Any) -> Any:
+    return tensor if name == "offs" else tensor.abs().square().to(tensor.dtype)
 
 
 def _squared_responses(call: Call, expected: Outputs) -> Outputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ class Axes:
     # For each axis that the work may be cut along, where it lies in each result. The last place serves the rest.
     cuts: dict[str, list[int]] = field(default_factory=dict)
     limits: dict[str, str] = field(default_factory=dict)  # the axis that an argument of indices points into
+    parts: dict[str, list[Sequence[Any]]] = field(default_factory=dict)  # labels for each tensor, where a list's differ
+    made: dict[str, str] = field(default_factory=dict)  # code for an argument whose values must fit the sizes
     terms: int = 0  # how many numbers are summed into one, where the shapes alone do not tell
     group: int | None = None  # how many values are normalised together
     scratch: int = 0  # the elements of the largest intermediate
@@ -164,6 +167,21 @@ def _pooling(call: Call, axes: Axes) -> None:
     axes.cuts = {label: [place] for place, label in enumerate(leading)}
 
 
+def _upsampling_backward(call: Call, axes: Axes) -> None:
+    for name in ("grad_output", "input_size"):
+        axes.tie(call, name, ["batch", "channels", *[None] * (call.arguments["grad_output"].dim() - 2)])
+    axes.cuts = {"batch": [0], "channels": [1]}
+
+
+def _grid_sampler(call: Call, axes: Axes) -> None:
+    space = _space(call.arguments["grid"].dim() - 2)
+    for name in ("input", "self"):
+        axes.tie(call, name, ["batch", "channels", *space])
+    axes.tie(call, "grid", ["batch", *(f"out_{label}" for label in space), None])
+    axes.tie(call, "grad_output", ["batch", "channels", *(f"out_{label}" for label in space)])
+    axes.cuts = {"batch": [0]}
+
+
 def _layer_norm(call: Call, axes: Axes) -> None:
     count = len(call.arguments["normalized_shape"])
     leading = _leading(call.arguments["input"].dim() - count)
@@ -243,15 +261,101 @@ def _embedding(call: Call, axes: Axes) -> None:
     axes.cuts = {"features": [1 if "backward" in call.family else len(leading)]}
 
 
+def _embedding_bag(call: Call, axes: Axes) -> None:
+    offsets, grad = call.arguments["offsets"], call.get("grad")
+    bags = len(offsets) - bool(call.get("include_last_offset")) if grad is None else len(grad)
+    count = "bags" if len(offsets) == bags else "(bags + 1)"
+    for name in ("indices", "per_sample_weights"):
+        axes.tie(call, name, ["length"])
+    axes.sizes["bags"] = bags
+    axes.tie(call, "offsets", [count])
+    axes.tie(call, "weight", ["table", "features"])
+    axes.tie(call, "num_weights", ["table"])
+    axes.tie(call, "grad", ["bags", "features"])
+    if call.get("mode") == 2:
+        axes.tie(call, "maximum_indices", ["bags", "features"])
+    axes.limits = {"indices": "table", "offsets": "(length + 1)"}
+    axes.made = {"offsets": f"torch.arange({count}) * length // bags"}
+    axes.cuts, axes.terms = {"features": [1]}, axes.sizes["length"] // (bags if grad is None else 1)
+    axes.scratch = axes.sizes["length"] * axes.sizes["features"]
+
+
 def _nll_loss(call: Call, axes: Axes) -> None:
-    if call.arguments["self"].dim() != 2:
+    if call.arguments["self"].dim() < 2:
         raise ValueError("one sample")
-    axes.tie(call, "self", ["rows", "classes"])
+    first, *space = ["batch", *_space(2)] if "2d" in call.family else ["rows"]
+    axes.tie(call, "self", [first, "classes", *space])
     axes.tie(call, "weight", ["classes"])
     for name in ("target", "grad_output"):
-        axes.tie(call, name, ["rows"])
+        axes.tie(call, name, [first, *space])
     axes.limits = {"target": "classes"}
-    axes.cuts = {"rows": [0]} if "backward" in call.family else {}
+    axes.cuts = {first: [0]} if "backward" in call.family else {}
+
+
+def _concatenation(call: Call, axes: Axes) -> None:
+    """The joined axis is one axis, of which each part keeps its share."""
+    tensors = call.arguments["tensors"]
+    labels = _plain(max(tensor.dim() for tensor in tensors))
+    dim = call.get("dim") % len(labels)
+    lengths = [tensor.shape[dim] if tensor.numel() else 0 for tensor in tensors]
+    shape, total = list(tensors[lengths.index(max(lengths))].shape), sum(lengths)
+    axes.sizes = dict(zip(labels, [*shape[:dim], total, *shape[dim + 1 :]]))
+    ends = [f"{labels[dim]} * {end} // {total}" for end in itertools.accumulate(lengths)]
+    shares = [f"({ends[0]})", *(f"({end} - {start})" for start, end in zip(ends, ends[1:]))]
+    axes.parts["tensors"] = [
+        [*labels[:dim], share, *labels[dim + 1 :]] if tensor.dim() == len(labels) else [None]  # an empty cache
+        for tensor, share in zip(tensors, shares)
+    ]
+    if all(tensor.dim() == len(labels) for tensor in tensors):
+        axes.labels["tensors"] = [*labels[:dim], None, *labels[dim + 1 :]]
+        axes.cuts = {label: [place] for place, label in enumerate(labels) if place != dim}
+
+
+def _grouped_product(call: Call, axes: Axes) -> None:
+    axes.tie(call, "self", ["rows", "inner"])
+    axes.tie(call, "mat2", ["inner", "columns"])
+    dims = call.arguments["self"].dim(), call.arguments["mat2"].dim()
+    grouped = {(2, 3): "rows", (3, 2): "columns", (2, 2): "inner"}.get(dims)
+    if grouped:
+        axes.made = {"offs": f"torch.tensor({call.arguments['offs'].tolist()}) * {grouped} // {axes.sizes[grouped]}"}
+    first = int(dims[0] == dims[1])  # the result then has an axis of groups
+    axes.cuts = {label: [first + place] for place, label in enumerate(["rows", "columns"]) if label != grouped}
+    axes.terms = axes.sizes["inner"]
+
+
+def _recurrent(call: Call, axes: Axes) -> None:
+    if call.get("batch_sizes"):
+        return  # packed sequences keep their sizes
+    for name in ("input", "output", "grad_output"):
+        axes.tie(call, name, ["batch", "steps", None] if call.get("batch_first") else ["steps", "batch", None])
+    for name in ("hx", "cx", "grad_hy", "grad_cy"):
+        axes.tie(call, name, ["batch", None])
+    axes.terms = axes.sizes["steps"] * axes.sizes["batch"] if "backward" in call.family else call.get("hidden_size")
+
+
+def _lstm_layer(call: Call, axes: Axes) -> None:
+    for name in ("input", "output", "grad_output"):
+        axes.tie(call, name, ["steps", "batch", None])
+    for name in ("hx_", "cx_", "cx_tmp", "hy_", "cy_", "grad_hy", "grad_cy"):
+        axes.tie(call, name, ["batch", None])
+    backward = "backward" in call.family
+    axes.cuts = {"batch": [1, *[SUMMED] * 4, 0] if backward else [1, 0]}
+    axes.terms = axes.sizes["steps"] * axes.sizes["batch"] if backward else call.get("hidden_size")
+
+
+def _recurrent_cell(call: Call, axes: Axes) -> None:
+    _tie_tensors(call, axes, ["batch", None])
+
+
+def _attention_layer(call: Call, axes: Axes) -> None:
+    for name in ("src", "query", "key", "value"):
+        axes.tie(call, name, ["batch", "steps", None])
+    if (mask := call.get("mask")) is not None:
+        padding = call.get("mask_type") == 1 and mask.dim() == 2
+        axes.tie(call, "mask", ["batch", "steps"] if padding else ["batch", None, "steps", "steps"])
+    axes.cuts = {"batch": [0]}
+    axes.terms = max(axes.sizes["steps"], call.get("embed_dim"))
+    axes.scratch = axes.sizes["batch"] * call.get("num_heads", call.get("num_head")) * axes.sizes["steps"] ** 2
 
 
 def _attention(call: Call, axes: Axes) -> None:
@@ -306,7 +410,16 @@ _RULES: list[tuple[str, Callable[[Call, Axes], None]]] = [
     (_ALONG_AN_AXIS, _along_an_axis),
     (f"{_REDUCTIONS}|{_NORMS}", _reduction),
     ("embedding|embedding_dense_backward", _embedding),
-    ("nll_loss_(forward|backward)", _nll_loss),
+    ("_embedding_bag(_forward_only|_backward)?", _embedding_bag),
+    ("nll_loss(2d)?_(forward|backward)", _nll_loss),
+    (r"_?upsample_\w+_backward", _upsampling_backward),
+    (r"(cudnn_)?grid_sampler(_\dd)?(_backward)?", _grid_sampler),
+    ("cat", _concatenation),
+    ("_grouped_mm", _grouped_product),
+    ("(_cudnn|miopen)_rnn(_backward)?", _recurrent),
+    ("mkldnn_rnn_layer(_backward)?", _lstm_layer),
+    (r"_thnn_fused_\w+_cell\w*", _recurrent_cell),
+    ("_native_multi_head_attention|_transformer_encoder_layer_fwd", _attention_layer),
     (ATTENTION, _attention),
     ("zeros|ones|full|new_zeros|new_ones|new_full", _filled),
 ]

@@ -17,7 +17,11 @@ from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios
 _MOST_DRIFT = 4.0
 _PICTURE = 64  # cells a side: few enough that one wrong row is a visible line
 _SPOTS = 4
-_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"}
+_ASTRAY_FROM = 0.1  # of a value's size
+_CLASSES = {
+    **{"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"},
+    "lost": "finite where an input's NaN should come through",
+}
 
 
 class Grade:
@@ -28,6 +32,7 @@ class Grade:
         self._shape, self._inputs_overflowed = output.shape, inputs_overflowed
         self.ratio = 0.0  # the largest error over its bound
         self.worst_place: list[int] = []
+        self.astray = 0.0  # the share of values that are far from the reference, whatever excuses them
         self._error = 0.0
         self._about_worst: Verdict = {}
         self._counts: Counter[str] = Counter()
@@ -53,6 +58,10 @@ class Grade:
             ratio.masked_fill_(undefined, 0)
         return ratio
 
+    def count_astray(self, got: Any, expected: Any, size: Any) -> None:
+        near = ((got - expected).abs() <= _ASTRAY_FROM * size + self.allowance.floor) | (got == expected)
+        self.astray += int((~near & ~expected.isnan()).sum()) / self._shape.numel()
+
     def add(self, got: Any, expected: Any, bound: Any, ratio: Any, dim: int = 0, start: int = 0) -> None:
         """Take in the piece that begins at `start` along `dim`."""
         peak = float(ratio.max())
@@ -73,6 +82,7 @@ class Grade:
         masks = {
             "loose": loose,
             "nonzero": expected != 0,
+            "lost": wrong & expected.isnan(),
             "shrunk": wrong & (error < expected.abs()) & (got.abs() < expected.abs()),
             "gross": wrong & (relative > 0.5),
         }
@@ -104,6 +114,7 @@ class Grade:
     def verdict(self, scatters: bool) -> Verdict:
         """With `scatters`, the operator adds many values into a few places, and leaves the rest alone."""
         verdict: Verdict = {"output": self.key, "worst_ratio": min(self.ratio, 1e30), "error": self._error}
+        verdict["astray"] = self.astray
         if not self.is_wrong:
             verdict["kind"] = "right"
             worst = f"worst error: {self.ratio:.2g} of what is allowed"
@@ -114,6 +125,7 @@ class Grade:
         else:
             verdict["kind"] = "lost precision" if self._is_lost_precision(scatters) else "wrong result"
             verdict["summary"] = self._how_wrong() + self._where_wrong()
+            verdict["spoilt_inputs"] = self._inputs_overflowed()
         verdict.update(self._about_worst)
         verdict.update(self._sketch.pictures() if self._sketch else {})
         return verdict
@@ -121,8 +133,8 @@ class Grade:
     def _could_be_rounding(self) -> bool:
         """Rounding leaves every value written and finite, and few of them zero."""
         counts = self._counts
-        spoilt = counts["nan"] or counts["infinite"] or counts["unwritten"] or counts["zero"] > 0.2 * counts["wrong"]
-        return bool(self.allowance.relative) and not spoilt
+        spoilt = any(counts[name] for name in ("nan", "infinite", "unwritten", "lost"))
+        return bool(self.allowance.relative) and not spoilt and counts["zero"] <= 0.2 * counts["wrong"]
 
     def _is_mild(self) -> bool:
         return self._counts["gross"] <= 0.05 * self._counts["loose"]
@@ -166,7 +178,7 @@ class _Sketch:
 
     def add(self, got: Any, expected: Any, ratio: Any, dim: int, is_worst: bool) -> None:
         parts = [(part.abs() if part.is_complex() else part).double() for part in (got, expected, ratio)]
-        parts[2] = (parts[0] - parts[1]).abs().masked_fill_(ratio == 0, 0)
+        parts.insert(2, (parts[0] - parts[1]).abs().masked_fill_(ratio == 0, 0))
         if got.dim() > 3:  # a stack of images: show the worst one
             if self._strips and not is_worst:
                 return
@@ -180,8 +192,12 @@ class _Sketch:
                 parts = [part.reshape(-1, got.shape[-1]).T for part in parts]
         size = min(len(parts[0]), math.ceil(_PICTURE * share)), min(parts[0].shape[1], _PICTURE)
         picks = [torch.arange(count, device=got.device) * n // count for count, n in zip(size, parts[0].shape)]
+        # Each cell shows its worst value, so that the result and the reference differ where the third picture says.
+        excess, worst = torch.nn.functional.adaptive_max_pool2d(parts[3][None], size, return_indices=True)
+        cells = torch.where(excess[0] > 1, worst[0], picks[0][:, None] * parts[0].shape[1] + picks[1])
         peaks = torch.nn.functional.adaptive_max_pool2d(parts[2][None], size)[0]
-        self._strips.append([part.float().cpu() for part in (*(p[picks[0]][:, picks[1]] for p in parts[:2]), peaks)])
+        shown = [*(part.reshape(-1)[cells] for part in parts[:2]), peaks, excess[0].clamp(max=1e30)]
+        self._strips.append([part.float().cpu() for part in shown])
         self._across = got.dim() in (2, 3) and dim == got.dim() - 1
 
     def pictures(self) -> Verdict:
@@ -191,8 +207,8 @@ class _Sketch:
             extent = [shape[-1], shape[-2]]
         else:
             extent = [shape[-1], math.prod(shape[:-1])] if len(shape) > 1 else [1, self._shape.numel()]
-        picture, reference, difference = ((image.T if self._across else image).tolist() for image in images)
-        return {"picture": picture, "reference": reference, "difference": difference, "extent": extent}
+        got, reference, difference, excess = ((image.T if self._across else image).tolist() for image in images)
+        return {"picture": got, "reference": reference, "difference": difference, "excess": excess, "extent": extent}
 
 
 def _unravel(flat: int, shape: Any, dim: int = 0, start: int = 0) -> list[int]:

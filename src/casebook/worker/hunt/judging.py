@@ -1,7 +1,8 @@
 """Judges a call that has run, and decides which device makes its reference.
 
 `pieces` cuts the call up, `comparing` makes each piece's reference, `allowance` fits the oracle's bound to it, and
-`grading` turns the errors into a verdict.
+`grading` turns the errors into a verdict. Where the reference runs the very kernel that it judges, one of the
+`witnesses` gives a second opinion.
 """
 
 from __future__ import annotations
@@ -12,18 +13,23 @@ from typing import Any, Callable
 import torch
 
 from casebook.worker.emulators import own_emulator
-from casebook.worker.hunt.allowance import Allowance, allowances_for
-from casebook.worker.hunt.axes import RECURRENT
+from casebook.worker.hunt.allowance import Allowance, allowances_for, is_matrix_product
+from casebook.worker.hunt.axes import ATTENTION, RECURRENT
 from casebook.worker.hunt.call import Call, Outputs, Uncheckable, tensors_in
-from casebook.worker.hunt.comparing import STEPWISE, Comparison
+from casebook.worker.hunt.comparing import STEPWISE, Comparison, inputs_overflowed
 from casebook.worker.hunt.grading import Grade
+from casebook.worker.hunt.latitude import why_rounding_decides
 from casebook.worker.hunt.messages import Verdict
 from casebook.worker.hunt.pieces import Cutter, Piece, free_bytes
-from casebook.worker.hunt.reference import require_plain, writes_twice
+from casebook.worker.hunt.reference import formula_for, require_plain, writes_twice
+from casebook.worker.hunt.witnesses import second_opinion_on
 
 _CPU = torch.device("cpu")
 _MOST_FOR_THE_CPU = 2**17  # elements; a GPU's call that is no larger gets its whole reference from the CPU
-_SCATTERS = re.compile(r"embedding\w*backward|_?index_put\w*|index_add|scatter_(add|reduce)|put|histc|bincount")
+_SCATTERS = re.compile(r"_?embedding\w*backward|_?index_put\w*|index_add|scatter_(add|reduce)|put|histc|bincount")
+_MOST_ASTRAY = 0.25  # the share of a result that rounding may decide, in a call that counts as checked
+_WITNESSED_ELEMENTS = 2**15  # a second opinion is on a part of about this size
+_MOST_WITNESSED_ELEMENTS = 2**21
 
 
 def before_running(call: Call) -> Call:
@@ -58,6 +64,8 @@ def judge(
         call, outputs = call.replace({"mask": outputs["result[1]"]}), {"result[0]": outputs["result[0]"]}
     if call.family == "topk" and not call.get("sorted"):
         raise Uncheckable("it has more than one right answer")
+    if re.fullmatch(ATTENTION, call.family) and "backward" not in call.family:
+        outputs = _with_comparable_logsumexp(call, outputs)
     cutter, allowed = Cutter(call, outputs), allowances or allowances_for(call, outputs)
     if cutter.axes.group in (1, 2):
         raise Uncheckable("it normalises so few values that little but rounding is left")
@@ -69,7 +77,50 @@ def judge(
     grade = (gpu and _grade_on_gpu(gpu, cutter, compare)) or compare(_CPU, cutter.pieces_for(_CPU))
     if grade.is_wrong and writes_twice(call):
         raise Uncheckable("it writes to one place twice, so either value may end up there")
-    return grade.verdict(scatters=bool(_SCATTERS.fullmatch(call.family)))
+    if not grade.is_wrong and grade.astray > _MOST_ASTRAY and (reason := why_rounding_decides(call.family)):
+        raise Uncheckable(reason)
+    about_reference: Verdict = {}
+    if not grade.is_wrong and _reference_runs_same_kernel(call, outputs):
+        overruling, about_reference = _second_opinion(call, outputs, allowed, cutter, pictures)
+        grade = overruling or grade
+    return {**grade.verdict(scatters=bool(_SCATTERS.fullmatch(call.family))), **about_reference}
+
+
+def _with_comparable_logsumexp(call: Call, outputs: Outputs) -> Outputs:
+    """Fused attention keeps it for the backward pass. One kernel pads it, and the base of ROCm's is its own affair."""
+    kept = {key: output for key, output in outputs.items() if key != "result[1]"}
+    logsumexp = outputs.get("result[1]")
+    if logsumexp is None or logsumexp.dim() < 3 or (logsumexp.is_cuda and torch.version.hip):
+        return kept
+    return {**kept, "result[1]": logsumexp[:, :, : call.arguments["query"].shape[2]]}
+
+
+def _reference_runs_same_kernel(call: Call, outputs: Outputs) -> bool:
+    tensors = [*outputs.values(), *(tensor for _, tensor in call.tensors())]
+    if formula_for(call.family) or own_emulator() or any(tensor.is_cuda for tensor in tensors):
+        return False
+    # A BLAS library has a routine for each type.
+    return not is_matrix_product(call.family) or tensors[0].dtype not in (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _second_opinion(
+    call: Call, outputs: Outputs, allowed: dict[str, Allowance], cutter: Cutter, pictures: bool
+) -> tuple[Grade | None, Verdict]:
+    """A grade, if a witness finds the kernel wrong in float64 too, and what the verdict should say of its reference."""
+    axis = max(cutter.axes.cuts, key=lambda axis: cutter.axes.sizes.get(axis, 1), default="")
+    size = cutter.axes.sizes.get(axis, 1)
+    length = min(size, max(1, size * _WITNESSED_ELEMENTS // max(cutter.elements, 1)))
+    trial, witness = second_opinion_on(call), second_opinion_on(call)
+    if not (trial and witness) or cutter.elements * length // size > _MOST_WITNESSED_ELEMENTS or inputs_overflowed(call):
+        return None, {"same_kernel": True}
+    try:
+        part = Piece(axis, 0, length) if length < size else Piece()
+        if not Comparison(call, outputs, allowed, _CPU, False, trial).is_overruled_on(part):
+            return None, {}
+        grade = Comparison(call, outputs, allowed, _CPU, pictures, witness).worst_grade(cutter.pieces_for(_CPU))
+    except Exception:  # a form of the call that this release's decomposition does not take
+        return None, {"same_kernel": True}
+    return (grade, {"witness": witness.name}) if grade.is_wrong else (None, {})
 
 
 def _gpu_for_reference(call: Call, outputs: Outputs) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from casebook.worker.hunt.axes import Axes, axes_of
+from casebook.worker.hunt.axes import axes_of
 from casebook.worker.hunt.call import Call, Uncheckable, tensors_in
 from casebook.worker.hunt.messages import Argument, ForwardCall, Recipe, TensorSpec
 from casebook.worker.hunt.reference import formula_for, wide_settings
@@ -30,7 +30,22 @@ _SAMPLE = 4096
 
 # A backward operator's inputs must fit each other, so the forward operator makes some: its arguments and results.
 _POOL = "self kernel_size stride padding"
+_LAYERS = "num_layers batch_first dropout train bidirectional batch_sizes dropout_state"
 _FORWARD = {
+    "_cudnn_rnn": (
+        f"input weight weight_stride0 None hx cx mode hidden_size proj_size {_LAYERS}",
+        "output _ _ reserve weight_buf",
+    ),
+    "miopen_rnn": (f"input weight weight_stride0 hx cx mode hidden_size {_LAYERS}", "output _ _ reserve weight_buf"),
+    "mkldnn_rnn_layer": (
+        "input weight1 weight2 weight3 weight4 hx_ cx_tmp reverse batch_sizes mode hidden_size num_layers has_biases"
+        " bidirectional batch_first train",
+        "output hy_ cy_ workspace",
+    ),
+    "_embedding_bag": (
+        "TABLE indices offsets scale_grad_by_freq mode False per_sample_weights LAST padding_idx=",
+        "_ offset2bag bag_size maximum_indices",
+    ),
     "convolution": ("input weight None stride padding dilation transposed output_padding groups", "forward"),
     r"avg_pool\dd": (f"{_POOL} ceil_mode count_include_pad divisor_override", "forward"),
     r"max_pool\dd_with_indices": (f"{_POOL} dilation ceil_mode", "forward indices"),
@@ -85,9 +100,14 @@ def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
         if name == "weight_buf":  # the same weights once more, which the operator can gather for itself
             entry["code"] = "None"
         elif isinstance(value, torch.Tensor):
-            entry["tensor"] = _tensor(name, value, axes, device)
+            entry["tensor"] = _tensor(value, axes.labels.get(name), axes.limits.get(name), device)
+            if name in axes.made:
+                entry["made"] = axes.made[name]
         elif tensors_in(value):
-            entry["tensors"] = [None if item is None else _tensor(name, item, axes, device) for item in value]
+            parts = zip(value, axes.parts.get(name) or [axes.labels.get(name, ())] * len(value))
+            entry["tensors"] = [
+                None if item is None else _tensor(item, labels, axes.limits.get(name), device) for item, labels in parts
+            ]
         else:
             entry["code"] = _code(value, axes.labels.get(name), dtype)
             if name in wide:
@@ -128,13 +148,19 @@ def _forward(call: Call, arguments: list[Argument]) -> ForwardCall | None:
     words = {entry["name"]: entry.get("code", entry["variable"]) for entry in arguments}
     if "POOLED" in found[0]:
         words["POOLED"] = str(list(call.arguments["grad_output"].shape[-int(forward[-2]) :]))
+    if "TABLE" in found[0]:
+        words["TABLE"] = "torch.randn(table, features).to(grad)"
+        words["LAST"] = str(len(call.arguments["offsets"]) > len(call.arguments["grad"]))
     given = [
         f"{word}{words.get(word[:-1])}" if word.endswith("=") else words.get(word, word)
         for word in found[0].split()
         if not word.endswith("=") or word[:-1] in words
     ]
     makes = found[1].split()
-    return {"makes": makes, "line": f"{', '.join(makes)} = torch.ops.aten.{forward}({', '.join(given)})"}
+    callee = f"torch.ops.aten.{forward}"
+    if "workspace" in makes:  # oneDNN fills it only while gradients are on
+        callee = f"torch.enable_grad()({callee}.default)"
+    return {"makes": makes, "line": f"{', '.join(makes)} = {callee}({', '.join(given)})"}
 
 
 def _type_name(dtype: Any) -> str:
@@ -160,8 +186,8 @@ def _code(value: Any, labels: Any, main_type: Any) -> str:
     raise Uncheckable(f"it takes a {type(value).__name__}")
 
 
-def _tensor(name: str, tensor: Any, axes: Axes, device: Any) -> TensorSpec:
-    labels = axes.labels.get(name) or [None] * tensor.dim()
+def _tensor(tensor: Any, labels: Any, limit: str | None, device: Any) -> TensorSpec:
+    labels = labels or [None] * tensor.dim()
     dims = [label or str(size) for label, size in zip(labels, tensor.shape)]
     expanded = [place for place in range(tensor.dim()) if tensor.stride(place) == 0 and tensor.shape[place] > 1]
     return {
@@ -171,7 +197,7 @@ def _tensor(name: str, tensor: Any, axes: Axes, device: Any) -> TensorSpec:
         "expanded": expanded,
         "layout": _layout(tensor, dims, expanded),
         "values": _values(tensor),
-        "limit": axes.limits.get(name),
+        "limit": limit,
     }
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import re
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Callable
 
 import torch
 
-from casebook.worker.hunt import formulas
+from casebook.worker.hunt import formulas, recurrent
 from casebook.worker.hunt.call import Call, Outputs, Uncheckable
 
 RANDOM = "its result is random"
@@ -28,8 +30,9 @@ _SCALING = re.compile(r"_amp_\w+|_?fake_quantize\w*|_?quantize\w*|_scaled_mm\w*|
 # The rest of their results are workspace, which differs from one device to the next.
 _FIRST_RESULT_ONLY = re.compile(
     r"_embedding_bag(_forward_only)?|embedding_bag|\w*ctc_loss|log_sigmoid_forward|nll_loss(2d)?_forward"
-    r"|multilabel_margin_loss_forward|_linalg_(det|solve_ex)|linalg_inv_ex|mkldnn_rnn_layer"
+    r"|multilabel_margin_loss_forward|_linalg_(det|solve_ex)|linalg_inv_ex"
 )
+_FORMULAS = {**formulas.BY_FAMILY, **recurrent.BY_FAMILY}
 
 
 def does_arithmetic(family: str) -> bool:
@@ -48,10 +51,8 @@ def require_checkable(call: Call) -> None:
         raise Uncheckable("it has more than one right answer")
     if _SCALING.fullmatch(call.family):
         raise Uncheckable("it has no float64 form")
-    if re.fullmatch(r"\w*rnn\w*_backward", call.family):
-        raise Uncheckable("it reads the library's own workspace, which has no float64 form")
-    if "grid_sampler" in call.family and call.tensors()[0][1].element_size() < 4:
-        raise Uncheckable("in a narrow type, rounding decides which pixel it reads")
+    if re.fullmatch("(_cudnn|miopen)_rnn_backward", call.family) and call.get("mode") == 0:
+        raise Uncheckable("rounding decides which of its ReLUs are open, and only its workspace tells")
     if "flash_attention" in call.family and "cpu" not in call.family and call.get("is_causal"):  # noqa: SIM102
         if call.arguments["query"].shape[2] != call.arguments["key"].shape[2]:
             raise Uncheckable("kernels differ on where its causal mask lies")
@@ -69,7 +70,7 @@ def require_plain(tensors: Any) -> None:
 
 
 def formula_for(family: str) -> Any:
-    return next((formula for pattern, formula in formulas.BY_FAMILY.items() if re.fullmatch(pattern, family)), None)
+    return next((formula for pattern, formula in _FORMULAS.items() if re.fullmatch(pattern, family)), None)
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -104,33 +105,32 @@ def wide_settings(call: Call, device: Any, wide: bool = True) -> dict[str, Any]:
 def evaluate(call: Call) -> Outputs:
     """The outputs that can be compared, for a call whose arguments are already copies."""
     formula = formula_for(call.family)
-    outputs = call.outputs(formula(**call.arguments)) if formula else call.run()
+    if formula in recurrent.NEED_AUTOGRAD:
+        outputs = call.outputs(_with_autograd(lambda: formula(**call.arguments)))
+    else:
+        outputs = call.outputs(formula(**call.arguments)) if formula else call.run()
     inference = "batch_norm" in call.family and "backward" not in call.family and not call.get("training")
     if _FIRST_RESULT_ONLY.fullmatch(call.family) or inference:
         outputs = {key: value for key, value in outputs.items() if not re.match(r"result\[[1-9]", key)}
-    for place, wanted in enumerate(call.get("output_mask") or ()):
-        if not wanted:
-            outputs.pop(f"result[{place}]", None)
-    return outputs
+    # Where two pivots are nearly as large, either gives a right factorisation.
+    unwanted = [2, 3] if call.family == "_linalg_slogdet" else []
+    unwanted += [place for place, wanted in enumerate(call.get("output_mask") or ()) if not wanted]
+    names = tuple(f"result[{place}]" for place in unwanted)
+    return {key: value for key, value in outputs.items() if not key.startswith(names)}
 
 
-def picked_values(call: Call, indices: Any) -> Any:
-    """What a result of indices points at, where equal values make several answers right. Otherwise None."""
-    source = call.tensors()[0][1] if call.tensors() else None
-    if source is None or indices.dtype != torch.int64 or not source.numel():
-        return None
-    pooled = re.search(r"max_pool(\d)d", call.family)
-    if pooled:
-        flat, where, dim = source.flatten(-int(pooled[1])), indices.flatten(-int(pooled[1])), -1
-    elif re.fullmatch("argmax|argmin|max|min|sort|topk|kthvalue|(nan)?median|cummax|cummin", call.family):
-        dim = call.get("dim")
-        flat, dim = (source.flatten(), 0) if dim is None or not source.dim() else (source, dim)
-        where = indices.reshape(-1) if flat.dim() == 1 else indices
-        where = where.unsqueeze(dim) if where.dim() < flat.dim() else where
-    else:
-        return None
-    inside = where.clamp(0, flat.shape[dim] - 1)
-    return flat.gather(dim, inside).double().masked_fill(inside != where, float("inf")).reshape(indices.shape)
+def _with_autograd(work: Callable[[], Any]) -> Any:
+    """Beneath a dispatch mode autograd is off, and only a new thread has it back in every release of torch."""
+    done: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    _thread.start_new_thread(run, ())  # the watch follows those that `threading` starts
+    return done.result()
 
 
 def writes_twice(call: Call) -> bool:

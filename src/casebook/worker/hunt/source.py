@@ -33,6 +33,8 @@ def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) 
             for index, spec in enumerate(specs_of(entry))
         ]
         code = made[0] if "tensor" in entry else f"[{', '.join(made)}]"
+        if "made" in entry and not (values == "saved" and entry["tensor"]["limit"]):
+            code = f"({entry['made']}).to(device, torch.{entry['tensor']['dtype']})"
         (late if "forward.shape" in code else early).append(f"{entry['variable']} = {code}")
     lines = [*early, *filter(None, [forward["line"]]), *late]
     return [*_STRIDED, *lines] if any("strided(" in line for line in lines) else lines
