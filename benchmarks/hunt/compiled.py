@@ -30,9 +30,18 @@ def convolutions_in_bf16():
     convolutions(torch.bfloat16)
 
 
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(100, 64), nn.Linear(64, 5)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2)
+
+    def forward(self, tokens):
+        return self.head(self.encoder(self.words(tokens)))
+
+
 def transformer(autocast=False):
-    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    model = nn.Sequential(nn.Embedding(100, 64), nn.TransformerEncoder(layer, 2), nn.Linear(64, 5)).to(device)
+    model = Tagger().to(device)
     model.compile()
     tokens = torch.randint(100, (8, 24), device=device)
     train(model, tokens, steps=4, autocast=autocast)

@@ -10,13 +10,14 @@ parser.add_argument("--steps", type=int, default=6)
 parser.add_argument("--batch", type=int, default=8)
 parser.add_argument("--tokens", type=int, default=64)
 parser.add_argument("--ragged", action="store_true", help="pad each batch to its own length")
+parser.add_argument("--adam", choices=["foreach", "fused"], help="Trainer uses the fused one")
 given = parser.parse_args()
 
 torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 config = transformers.DistilBertConfig()
 model = transformers.DistilBertForSequenceClassification(config).to(device).train()
-optimiser = torch.optim.AdamW(model.parameters(), lr=5e-5)
+optimiser = torch.optim.AdamW(model.parameters(), lr=5e-5, **({given.adam: True} if given.adam else {}))
 for step in range(given.steps):
     length = given.tokens - step % 16 * given.ragged
     tokens = torch.randint(1, config.vocab_size, (given.batch, length), device=device)

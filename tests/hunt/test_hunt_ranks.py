@@ -106,7 +106,7 @@ def test_the_rank_that_failed_first_is_named(hunt_ranks):
     source = "assert rank == 0, 'no data'\ndist.all_reduce(torch.ones(2))"
     done = hunt_ranks(source, "train.py", "--nproc-per-node", "2")
     assert done.returncode == 2
-    assert "Rank 1: The script failed by itself at train.py:5: AssertionError" in done.stderr.splitlines()[-1]
+    assert "Rank 1: The script failed at train.py:5: AssertionError" in done.stderr.splitlines()[-1]
 
 
 def test_no_rank_outlives_a_hunt_that_is_stopped(hunt_ranks, tmp_path):

@@ -46,7 +46,7 @@ def test_a_healthy_script_raises_no_alarm_and_keeps_its_results(hunt, tmp_path):
 @pytest.mark.parametrize(
     ("source", "answer"),
     [
-        ("import torch\ntorch.ones(2, 3) @ torch.ones(2, 3)", "failed by itself at script.py:2: RuntimeError: mat1"),
+        ("import torch\ntorch.ones(2, 3) @ torch.ones(2, 3)", "failed at script.py:2: RuntimeError: mat1"),
         ("print('hello')", "ran no torch operator"),
         (
             "import os, torch\ntorch.ones(1)\nos.abort()",

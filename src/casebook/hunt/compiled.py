@@ -50,7 +50,12 @@ def follow_up_graph(fault: Fault, stack: Stack) -> tuple[Reproducer, bytes | Non
     assert fault.graph
     steps = len(fault.graph["steps"])
     progress(f"Compiling parts of {fault.name} alone, for up to {_SEARCH_SECONDS:g} s.")
-    given: dict[str, Any] = {"graph": fault.graph, "recipe": fault.recipe, "saved": fault.saved, "seconds": _SEARCH_SECONDS}
+    given: dict[str, Any] = {
+        "graph": fault.graph,
+        "recipe": fault.recipe,
+        "saved": fault.saved,
+        "seconds": _SEARCH_SECONDS,
+    }
     outcome = stack.probe(narrow_graph, fresh=True, timeout=_SEARCH_SECONDS + _COMPILE_SECONDS, **given)
     fault.replayed = outcome.ok
     if not outcome.ok:

@@ -115,8 +115,7 @@ class Listener:
         raised = None if error.startswith("Unsupported: ") else self._groups.get(outcome.get("raised_in"))
         if raised and DEVICE_ERROR.match(outcome.get("error")):
             self._blame(raised, "error", error, outcome.get("error"))
-        itself = "" if self.watched.faults or self.watched.tally.get("lacks") else " by itself"
-        self._end("failed", f"The script failed{itself}{line}: {error}")
+        self._end("failed", f"The script failed{line}: {error}")
 
     def _end(self, ending: Ending, account: str) -> None:
         self.watched.ending, self.watched.account = ending, account

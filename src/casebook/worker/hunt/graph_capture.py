@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import operator
 import re
 from typing import Any, Iterator
 
@@ -25,7 +26,34 @@ def obstacle_in(module: Any) -> str:
     """Why the graph cannot be checked, if it cannot."""
     targets = " ".join(f"{getattr(node.target, '__module__', '')}.{node.target}" for node in _all_nodes(module))
     found = next((why for words, why in _OBSTACLES.items() if re.search(words, targets)), "")
-    return found or ("it holds the model's own modules" if next(module.parameters(), None) is not None else "")
+    calls_modules = any(node.op == "call_module" for node in _all_nodes(module))
+    return found or ("it calls the model's own modules" if calls_modules else "")
+
+
+def copy_of(module: Any) -> Any:
+    """It has its own nodes, and shares whatever tensors the graph holds."""
+    copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, part in list(copied.named_children()):
+        if isinstance(part, torch.fx.GraphModule):
+            setattr(copied, name, copy_of(part))
+    copied.meta.update(module.meta)
+    vars(copied).update({name: value for name, value in vars(module).items() if name not in vars(copied)})
+    return copied
+
+
+def take_held_tensors_as_inputs(module: Any) -> list[Any]:
+    """A graph may hold tensors, as an optimiser's holds its state. Returns them, in the order of the new inputs."""
+    graph, held = module.graph, []
+    first_step = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in [node for node in graph.nodes if node.op == "get_attr"]:
+        if isinstance(value := operator.attrgetter(node.target)(module), torch.Tensor):
+            with graph.inserting_before(first_step):
+                node.replace_all_uses_with(graph.placeholder(f"held{len(held)}"))
+            held.append((node, value))
+    for node, _ in held:
+        graph.erase_node(node)
+    module.recompile()
+    return [value for _, value in held]
 
 
 def operators_in(module: Any) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import os
 from typing import Any, Callable, Iterator
@@ -16,10 +15,12 @@ from casebook.worker.hunt.copies import strided_copies
 from casebook.worker.hunt.graph_capture import (
     as_python,
     compile_options,
+    copy_of,
     draws_numbers,
     drop_dropout,
     obstacle_in,
     operators_in,
+    take_held_tensors_as_inputs,
 )
 from casebook.worker.hunt.graph_judging import judge_compiled, judge_outputs
 from casebook.worker.hunt.graph_runs import GraphCall, current_ambience, outputs_of
@@ -52,10 +53,14 @@ class _WatchedGraph:
         self._name, self._options = graph_name(self._operators), compile_options(backend, module)
         self._obstacle, self._caveat, self._twin = obstacle_in(module), "", None
         self._called_at: Place | None = None  # for the backward pass that is being judged
+        self._graph = copy_of(module)  # a backend may change what it is given
+        self._held: list[Any] = []
         try:
             if not self._obstacle:
-                self._graph = copy.deepcopy(module)  # a backend may change what it is given
                 self._make_twin(backend, compile)
+                self._held = take_held_tensors_as_inputs(self._graph)
+        except torch._dynamo.exc.RestartAnalysis:  # as when it must take a rate of dropout for a constant
+            raise
         except Exception as error:
             self._obstacle = f"a copy of it could not be compiled ({type(error).__name__})"
         self._compiled = compile(module)
@@ -73,7 +78,7 @@ class _WatchedGraph:
             self._caveat = "a CUDA graph reuses its memory, " + _IN_ITS_PLACE.format("without one")
         if self._caveat:
             with config.patch({"fallback_random": True, _CUDA_GRAPHS: False}), _without_cuda_graphs(settings):
-                self._twin = compile(copy.deepcopy(self._graph))
+                self._twin = compile(copy_of(self._graph))
 
     def run(self, *args: Any) -> Any:
         sampler = self._sampler
@@ -87,6 +92,7 @@ class _WatchedGraph:
             raise Uncheckable(self._obstacle)
         if not all(isinstance(value, (torch.Tensor, int, float)) for value in args):
             raise Uncheckable("it takes more than tensors and numbers")
+        args = (*args, *self._held)
         require_plain(tensors_in(args))
         group.caveat = self._caveat
         needs_gradient = [getattr(value, "requires_grad", False) for value in args]
@@ -97,7 +103,7 @@ class _WatchedGraph:
     def check(self, group: Group, prepared: tuple[GraphCall, Any], result: Any) -> None:
         call, args = prepared
         outputs = None
-        if not self._twin and not self._sampler.has_threads:  # another thread may have written to its inputs
+        if not self._twin and (self._held or not self._sampler.has_threads):  # a thread may have written to its inputs
             with unobserved():
                 outputs = outputs_of(result, args)
         if self._is_right(group, call, outputs):
@@ -132,6 +138,8 @@ class _WatchedGraph:
 
     def _is_right(self, group: Group, call: GraphCall, outputs: Outputs | None = None) -> bool:
         """Without `outputs`, the compiled code is run again."""
+        if self._held and not outputs:
+            raise Uncheckable("it holds tensors of the script's, so it cannot be run again on copies")
         try:
             if outputs:
                 verdict = judge_outputs(outputs, self._graph, call, set())

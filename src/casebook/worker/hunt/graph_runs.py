@@ -64,7 +64,7 @@ def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> 
         if call.cotangents is None:
             return outputs_of(results, given)
         results = tree_flatten(results)[0]
-        pairs = [(results[index], grad.to(results[index].dtype)) for index, grad in call.cotangents.items()]
+        pairs = [(results[index], grad.to(results[index].dtype, copy=True)) for index, grad in call.cotangents.items()]
         with apart_from_script({"grad": True, "autocast": {}}), entered(mode):
             ends, grads = zip(*(pair for pair in pairs if pair[0].requires_grad))
             gradients = torch.autograd.grad(ends, list(leaves.values()), grads, allow_unused=True)

@@ -23,6 +23,7 @@ from casebook.worker.hunt.call import Call, Outputs, Uncheckable, unobserved
 from casebook.worker.hunt.judging import judge
 from casebook.worker.hunt.messages import Verdict
 from casebook.worker.hunt.replacements import is_torch_altered
+from casebook.worker.hunt.screening import is_worth_screening, pieces_to_judge
 
 _IDLE_SECONDS = 120
 _address: str | None = None
@@ -57,13 +58,26 @@ def _judge(call: Call, outputs: Outputs, pictures: bool, allowances: dict[str, A
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return judge(call, outputs, pictures, allowances)
+            screened = None if pictures else _screened(call, outputs, allowances)
+            return screened or judge(call, outputs, pictures, allowances)
     except Uncheckable:
         raise
     except Exception as error:
         if isinstance(error, MemoryError) or "memory" in str(error):
             raise Uncheckable("there is no memory for its reference") from None
         raise Uncheckable(f"it has no float64 reference ({str(error).strip().splitlines()[0][:80]})") from None
+
+
+def _screened(call: Call, outputs: Outputs, allowances: dict[str, Allowance] | None) -> Verdict | None:
+    """None unless a quick look shows all to be right."""
+    if not is_worth_screening(call, outputs):
+        return None
+    allowances, verdicts = allowances or allowances_for(call, outputs), []
+    for piece, got in pieces_to_judge(call, outputs, allowances):
+        verdicts.append(judge(piece, got, False, allowances))
+        if verdicts[-1]["kind"] != "right":
+            return None
+    return {**verdicts[0], "summary": f"all {next(iter(outputs.values())).numel():,} values are right"}
 
 
 def share_through(folder: str) -> None:
