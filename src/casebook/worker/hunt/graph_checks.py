@@ -77,7 +77,7 @@ class _WatchedGraph:
         elif settings.get(_CUDA_GRAPHS, config.triton.cudagraphs):
             self._caveat = "a CUDA graph reuses its memory, " + _IN_ITS_PLACE.format("without one")
         if self._caveat:
-            with config.patch({"fallback_random": True, _CUDA_GRAPHS: False}), _without_cuda_graphs(settings):
+            with _settings_for_twin(settings):
                 self._twin = compile(copy_of(self._graph))
 
     def run(self, *args: Any) -> Any:
@@ -175,11 +175,17 @@ def _no_reference(error: Exception) -> Uncheckable:
 
 
 @contextlib.contextmanager
-def _without_cuda_graphs(settings: dict[str, Any]) -> Iterator[None]:
-    """A mode such as "reduce-overhead" lies in the backend's own settings, which outrank the global ones."""
-    chosen = {key: value for key, value in settings.items() if key == _CUDA_GRAPHS}
-    settings.update(dict.fromkeys(chosen, False))
+def _settings_for_twin(own: dict[str, Any]) -> Iterator[None]:
+    """`own` are the backend's, which outrank the global ones: a mode such as "reduce-overhead" lies there."""
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import config
+
+    chosen = {key: value for key, value in own.items() if key == _CUDA_GRAPHS}
+    own.update(dict.fromkeys(chosen, False))
+    # A backward pass is compiled later, from what the context remembers of the buffers that it may overwrite.
+    context = TracingContext(TracingContext.get().fake_mode)
     try:
-        yield
+        with config.patch({"fallback_random": True, _CUDA_GRAPHS: False}), tracing(context):
+            yield
     finally:
-        settings.update(chosen)
+        own.update(chosen)

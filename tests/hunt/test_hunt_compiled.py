@@ -1,0 +1,104 @@
+"""Scripts that use torch.compile. Most use a backend that writes no kernels, since Inductor takes long to start."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("torch")
+
+BACKEND = """
+    import torch
+    from torch._dynamo.backends.common import aot_autograd
+
+    aten = torch.ops.aten
+    slips = {
+        aten.tanh_backward.default: lambda gradient, out: gradient * (1 - out),
+        aten.cumsum.default: lambda x, dim: x.flip(dim) + 0,
+        aten.clamp_min.default: lambda x, least: torch.where(x > least, x, least),  # it loses NaN
+    }
+    backend = aot_autograd(fw_compiler=lambda graph, _: graph, decompositions=slips)
+    torch._dynamo.register_backend(lambda graph, inputs: backend(graph, inputs), name="planted")
+"""
+
+MODEL = """
+    import torch, torch.utils.checkpoint
+    from torch import nn
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(inplace=True), nn.Dropout())
+            self.squash, self.head = nn.Tanh(), nn.Linear(16, 3)
+
+        def forward(self, x):
+            x = self.body(x + torch.randn_like(x))
+            x = self.squash(x)
+            return torch.utils.checkpoint.checkpoint(self.head, x, use_reentrant=False)
+
+    torch.manual_seed(0)
+"""
+
+
+def test_healthy_graphs_are_checked_both_ways_and_keep_their_results(hunt, tmp_path):
+    source = """
+    for dtype, dynamic in ((torch.float32, False), (torch.bfloat16, True)):
+        model = Model().to(dtype)
+        model.compile(backend="aot_eager", dynamic=dynamic)
+        for rows in (64, 64):
+            model(torch.randn(rows, 8, dtype=dtype)).square().mean().backward()
+        print("ends with", model.head.weight.grad.sum().item(), model.body[1].running_var.sum().item(), torch.rand(1))
+
+    @torch.compile(backend="aot_eager")
+    def step(cache, window, scores):
+        window.add_(scores[:2])
+        torch._dynamo.graph_break()
+        return scores.argmax(1), scores.log(), torch.empty_like(scores), cache.T
+
+    cache = torch.zeros(4, 9)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        step(cache, cache[1:3], torch.randn(5, 9))
+    """
+    done = hunt(MODEL + source)
+    plain = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.found["faults"]) == (0, []) and plain.stdout and plain.stdout in done.stderr
+    graphs = [row for row in done.found["unchecked"] if "compile" in row["op"]]
+    assert len(graphs) == 2 and all("without dropout, and checked" in row["reason"] for row in graphs)
+
+
+def test_faults_in_compiled_code_are_narrowed_to_their_operators(hunt, python_with):
+    source = """
+    torch.compile(Model(), backend="planted")(torch.randn(32, 8)).sum().backward()
+
+    @torch.compile(backend="planted")
+    def tally(totals, counts):
+        totals.copy_(counts.cumsum(0))
+        return counts.mean()
+
+    tally(torch.zeros(9), torch.randn(9))
+    torch.compile(lambda x: x.clamp_min(0), backend="planted")(torch.tensor([1.0, -1.0, float("nan")]))
+    """
+    done = hunt(MODEL + source, python=python_with(BACKEND))
+    gradient, written, lost = done.found["faults"]
+    assert (gradient["op"], gradient["layer"]) == ("torch.compile(tanh).backward", "squash")
+    assert (gradient["location"], gradient["forward_location"]) == ("script.py:17", "script.py:12")
+    assert (written["compiled"], written["location"]) == (["cumsum"], "script.py:21")
+    assert lost["compiled"] == ["clamp_min"] and lost["tensors"] and not gradient["tensors"]
+    assert done.returncode == 1 and all(fault["proven"] and fault["workarounds"] for fault in (gradient, written, lost))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_inductors_own_kernels_are_judged(hunt):
+    # torch 2.13 gets this gradient wrong. The script finds out for itself whether the installed release still does.
+    source = """
+        import torch
+        pool = torch.nn.AvgPool2d(3, stride=2, ceil_mode=True)
+        maps = torch.randn(1, 2, 6, 6, requires_grad=True)
+        plain, compiled = (torch.autograd.grad(layer(maps).sum(), maps)[0] for layer in (pool, torch.compile(pool)))
+        print("agree:", torch.allclose(plain, compiled))
+    """
+    done = hunt(source)
+    expected = [] if "agree: True" in done.stderr else [("torch.compile(avg_pool2d).backward", "script.py:4", True)]
+    assert [(fault["op"], fault["location"], fault["proven"]) for fault in done.found["faults"]] == expected
+    assert [row["op"] for row in done.found["unchecked"]] == ["aten.randn.default"]
