@@ -215,3 +215,49 @@ def test_a_function_that_the_script_itself_replaces_is_judged_whole(hunt):
     assert (done.returncode, fault["op"], fault["reproducer"]) == (1, "torch.nn.functional.linear", None)
     assert "put its own function" in fault["remarks"][0]
     assert hunt(wrapper.replace("= 0", "+= 0") + script).returncode == 0
+
+
+def test_one_bug_in_two_products_is_one_fault_with_one_edge_on_its_elements(hunt, python_with):
+    python = python_with(
+        """
+        import torch
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        class Planted(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                out = operator(*args, **(kwargs or {}))
+                if operator.overloadpacket.__name__ in ("mm", "addmm"):
+                    out.view(-1)[2**13 :] += 1
+                return out
+
+        Planted._should_skip_dynamo = classmethod(lambda _: False)
+        Planted().__enter__()
+        """
+    )
+    [fault] = hunt(LINEAR, python=python).found["faults"]
+    [edge] = fault["boundaries"]
+    assert edge["product"] == {"axes": ["rows", "columns"], "last_good": 2**13, "first_bad": 2**13 + 1}
+    assert [other["op"] for other in fault["also"]] == ["aten.mm.default"] and fault["proven"]
+    assert "split rows into chunks of at most 341" in fault["workarounds"]
+
+
+def test_a_concatenated_axis_is_reduced(hunt, faulty):
+    script = "import torch\ntorch.cat([torch.randn(5, size) for size in (70, 200, 31)], 1)"
+    [fault] = hunt(script, python=faulty("cat", "out[:, 128:] = 0")).found["faults"]
+    assert edges(fault) == [("columns", 128, 129)] and fault["smallest"] == {"rows": 1, "columns": 129}
+    assert fault["proven"]
+
+
+def test_a_recurrent_backward_pass_gets_a_reproducer_that_carries_its_reference(hunt, faulty, tmp_path):
+    script = "import torch\ntorch.nn.LSTM(4, 5)(torch.randn(12, 2, 4))[0].square().sum().backward()"
+    python = faulty("mkldnn_rnn_layer_backward", "len(args[0]) > 8 and out[2].mul_(1.1)")
+    [fault] = hunt(script, python=python).found["faults"]
+    assert edges(fault) == [("steps", 8, 9)] and fault["proven"]
+    assert reproducer_status(fault, sys.executable, tmp_path) == 0
+
+
+def test_a_lost_nan_is_shown_without_the_scripts_tensors(hunt, faulty, tmp_path):
+    script = "import torch\nx = torch.randn(6, 4)\nx[3, 2] = torch.nan\nx.tanh()"
+    [fault] = hunt(script, python=faulty("tanh", "out.nan_to_num_()")).found["faults"]
+    assert "NaN should come through" in fault["summary"] and fault["proven"] and not fault["tensors"]
+    assert not fault["workarounds"] and reproducer_status(fault, sys.executable, tmp_path) == 0

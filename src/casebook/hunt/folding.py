@@ -26,8 +26,8 @@ def fold_into_earlier(fault: Fault, faults: list[Fault]) -> bool:
 def _reason(earlier: Fault, later: Fault) -> str:
     if not (earlier.recipe and later.recipe and earlier.returns and later.returns):
         return ""
-    if later.values == "saved" and later.verdict.get("spoilt_inputs") and _spoils(earlier):
-        return "but only on inputs that hold NaN or huge numbers, such as this fault leaves"
+    if later.verdict.get("spoilt_inputs") and _spoils(earlier):
+        return "on inputs that already hold NaN or huge numbers, such as this fault leaves"
     if _routine(earlier.recipe) != _routine(later.recipe) or earlier.recipe["device"] != later.recipe["device"]:
         return ""
     if earlier.recipe["family"] == later.recipe["family"] and earlier.recipe["dtype"] == later.recipe["dtype"]:
@@ -41,7 +41,7 @@ def _reason(earlier: Fault, later: Fault) -> str:
 
 
 def _spoils(fault: Fault) -> bool:
-    return bool(re.search("of them (NaN|infinite|unwritten)|times their size", fault.summary))
+    return bool(re.search("(of them|and is) (NaN|infinite|unwritten)|times their size", fault.summary))
 
 
 def _routine(recipe: Recipe) -> str:

@@ -89,7 +89,7 @@ def _chapter_parts(fault: Fault, recipe: Recipe) -> dict[str, object]:
 def _as_arguments(variation: Variation) -> dict[str, int | str]:
     """A variation as arguments of the chapter's probe, which has none for another device."""
     words = {
-        "dtype": variation.get("dtype"),
+        "cast": variation.get("dtype"),
         "layout": variation.get("layout"),
         "setting": "; ".join(variation.get("settings", [])),
     }

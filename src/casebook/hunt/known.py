@@ -46,6 +46,7 @@ def _has_signature(fault: Fault, case: Case) -> bool:
 def _has_edge(fault: Fault, last_good: int) -> bool:
     """Along one axis or the product of several, as a kernel counts the rows of a whole batch."""
     edges = [(edge.last_good, edge.first_bad) for edge in fault.edges]
+    edges += [(edge.product.last_good, edge.product.first_bad) for edge in fault.edges if edge.product]
     for count in range(1, len(edges) + 1):
         for group in combinations(edges, count):
             size = math.prod(bad for _, bad in group)

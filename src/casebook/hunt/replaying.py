@@ -73,6 +73,8 @@ class Replayer:
         self._failure = first
         if fault.returns:
             fault.verdict = first.value
+            # Where only some values show it, one seed that passes proves nothing.
+            fault.tries = min(runs_to_rule_out(1 / first.get("runs"), 0.999), _MOST_TRIES)
             self._measure_rate(first)
 
     def _measure_rate(self, first: Outcome) -> None:

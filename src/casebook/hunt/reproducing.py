@@ -36,7 +36,7 @@ def reproduce(device):
         if not verdict["ok"]:
             break
     return verdict"""
-_ANNOTATION = re.compile(r"-> Any|: Any|: (bool|int|float)\b")
+_ANNOTATION = re.compile(r" -> Any|: Any|: (bool|int|float)\b")
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,12 @@ def _against_float64(fault: Fault, verdict: Verdict) -> list[str]:
     if holder:
         lines.append(f"expected = {words[holder]}")
         words[holder] = "expected"
-    reference = f"{recipe['formula'] or _callee(fault.name)}({_arguments(recipe, words, bool(recipe['formula']))})"
+    callee = _callee(fault.name)
+    if verdict.get("witness") == "decomposition":
+        lines += ["# The kernel is wrong in float64 too, so the reference is torch's decomposition of it."]
+        lines += ["from torch._decomp import decomposition_table", ""]
+        callee = f"decomposition_table[{callee}]"
+    reference = f"{recipe['formula'] or callee}({_arguments(recipe, words, bool(recipe['formula']))})"
     if recipe["formula"] == "dropout":  # it needs the mask that the call drew
         lines += [*_call(fault), f"expected = {reference[:-1]}, mask=exact(result[1])){index}"]
     elif holder:
@@ -180,17 +185,25 @@ def _against_float64(fault: Fault, verdict: Verdict) -> list[str]:
 def _against_known_values(fault: Fault, verdict: Verdict) -> list[str]:
     assert fault.recipe
     _, variable, index = _output(fault.recipe, verdict["output"])
-    spots = [
-        f"    ({tuple(place)}, {value:.15g}, {allowed * _margin(verdict):.2g}),"
-        for place, value, allowed in verdict["spots"]
-        if math.isfinite(value)
-    ]
+    spots = [spot for spot in verdict["spots"] if math.isfinite(spot[1])]
+    if not spots:
+        return [
+            *_call(fault),
+            "",
+            "# Each of these depends on an input that is NaN.",
+            f"for place in {[tuple(place) for place, _, _ in verdict['spots']]}:",
+            f"    value = {variable}{index}[place]",
+            "    if value.isfinite():",
+            '        return {"ok": False, "summary": f"the value at {place} is {value.item():.7g}, and should be NaN"}',
+            'return {"ok": True, "summary": "the NaN comes through"}',
+        ]
+    how = "come from finite differences" if verdict.get("witness") == "finite differences" else "were worked out apart"
     return [
         *_call(fault),
         "",
-        "# This stack's float64 shares the fault, so these were worked out apart: (place, right value, allowed error).",
+        f"# This stack's float64 shares the fault, so these {how}: (place, right value, allowed error).",
         "for place, expected, allowed in [",
-        *spots,
+        *(f"    ({tuple(place)}, {value:.15g}, {allowed * _margin(verdict):.2g})," for place, value, allowed in spots),
         "]:",
         f"    value = {variable}{index}[place].item()",
         "    if not abs(value - expected) <= allowed:",
@@ -200,20 +213,29 @@ def _against_known_values(fault: Fault, verdict: Verdict) -> list[str]:
 
 
 def _formula(name: str) -> str:
-    module = worker_sources()["casebook.worker.hunt.formulas"]
-    node = next(node for node in ast.parse(module).body if getattr(node, "name", "") == name)
-    source = _ANNOTATION.sub("", ast.get_source_segment(module, node) or "")
-    return source.replace(" :", ":", 1).replace(" = False", "=False").replace("scale = None", "scale=None")
+    """Its source, after that of each formula that it calls."""
+    sources = {
+        node.name: ast.get_source_segment(module, node) or ""
+        for module in (worker_sources()[f"casebook.worker.hunt.{home}"] for home in ("formulas", "recurrent"))
+        for node in ast.parse(module).body
+        if isinstance(node, ast.FunctionDef)
+    }
+    called = [other for other in sources if other != name and re.search(rf"(?<![\w.]){other}\(", sources[name])]
+    plain = re.sub(r"(\w): (?:Any|bool|int|float) = ", r"\1=", sources[name])
+    return "\n\n".join([*map(_formula, called), _ANNOTATION.sub("", plain)])
+
+
+def _note_on_size(fault: Fault, axis: str) -> str:
+    edge = next((edge for edge in fault.edges if edge.axis == axis), None)
+    if edge and edge.product:
+        return f"  # right while {' * '.join(edge.product.axes)} <= {edge.product.last_good:_}"
+    return f"  # right at {edge.last_good:_}" if edge else ""
 
 
 def _assemble(fault: Fault, verdict: Verdict, check: list[str], portable: bool = False) -> Reproducer:
     recipe = fault.recipe
     assert recipe
-    edges = {edge.axis: edge for edge in fault.edges}
-    sizes = [
-        f"{axis} = {size:_}" + (f"  # right at {edges[axis].last_good:_}" if axis in edges else "")
-        for axis, size in fault.sizes.items()
-    ]
+    sizes = [f"{axis} = {size:_}{_note_on_size(fault, axis)}" for axis, size in fault.sizes.items()]
     formula, uses_saved = recipe["formula"], fault.values == "saved"
     uses_formula = any(f"{formula}(" in line for line in check)
     body = [

@@ -1,33 +1,55 @@
 """Makes a failing call as small as it will go, one axis after another, and notes the edge on each."""
 
-import time
+from dataclasses import replace
 
-from casebook.hunt.replaying import SLOW_SECONDS, Replayer
+from casebook.hunt.islands import look_past_edge
+from casebook.hunt.products import find_product
+from casebook.hunt.replaying import Replayer
+from casebook.hunt.trials import Trials
 from casebook.search import search
 from casebook.terminal import progress
 from casebook.watching.faults import AxisEdge, Fault, dim_in_output
-from casebook.worker.hunt.messages import Verdict
 
-_SEARCH_SECONDS = 180.0
+_SEARCH_SECONDS = 120.0
 _MOST_ISLANDS = 6
 _FAR_PAST_THE_LIMIT = 12  # bounds
 
 
 def shrink(replayer: Replayer) -> None:
-    """Sets the fault's smallest `sizes`, its `verdict` at those sizes, and its `edges`."""
+    """Sets the fault's smallest `sizes`, its `verdict` at those sizes, its `edges` and its `islands`."""
     fault, seconds = replayer.fault, _SEARCH_SECONDS * replayer.stack.patience
-    deadline = time.monotonic() + seconds
-    for axis, size in list(fault.sizes.items()):
-        if size > 1:
-            progress(f"  reducing {axis} from {size:,}")
-            if edge := _AxisSearch(replayer, axis, deadline).run():
-                fault.edges.append(edge)
+    trials, settled = Trials(replayer, seconds), set[str]()
+    for axis in list(fault.sizes):
+        if axis in settled or trials.is_late:
+            continue
+        if fault.sizes[axis] > 1:
+            progress(f"  reducing {axis} from {fault.sizes[axis]:,}")
+        edge = _AxisSearch(trials, axis).run()
+        if fault.kind != "lost precision":
+            edge = _explained(trials, axis, edge, settled)
+        fault.edges += [edge] if edge else []
     fault.shrunk = True
-    fault.edges.sort(key=lambda edge: edge.last_good == 1)  # an axis of one has no layout, so that says little
-    if time.monotonic() > deadline:
+    fault.edges.sort(key=lambda edge: (edge.product or edge).last_good == 1)  # an axis of one has no layout
+    if trials.is_late:
         fault.remarks.append(f"The search was stopped after {seconds:g} s, so smaller sizes may fail too.")
     if fault.kind == "lost precision" and _starts_abruptly(fault):
         fault.kind = "wrong result"
+
+
+def _explained(trials: Trials, axis: str, edge: AxisEdge | None, settled: set[str]) -> AxisEdge | None:
+    """The edge, with what sort it is. The other axes of a product are added to `settled`, and lose their own edges."""
+    fault = trials.fault
+    if edge and trials.fails_on_other_values({**edge.others, axis: edge.last_good}):
+        if edge.last_good == 1 or trials.fails_on_other_values({**edge.others, axis: edge.last_good // 2}):
+            return None  # fewer values are only less likely to hold one that shows the fault
+        edge = replace(edge, exact=False)
+    edge = look_past_edge(trials, axis, edge)
+    has_island = any(island.axis == axis for island in fault.islands)
+    if edge and not has_island and (product := find_product(trials, edge, settled)):
+        settled.update(product.axes)
+        fault.edges = [earlier for earlier in fault.edges if earlier.axis not in product.axes]
+        return replace(edge, product=product)
+    return edge
 
 
 def _starts_abruptly(fault: Fault) -> bool:
@@ -47,15 +69,13 @@ def _starts_abruptly(fault: Fault) -> bool:
 class _AxisSearch:
     """Reduces one axis of a fault, with the others held. The fault always keeps the smallest size seen to fail."""
 
-    def __init__(self, replayer: Replayer, axis: str, deadline: float) -> None:
-        self._replayer, self._fault, self._axis, self._deadline = replayer, replayer.fault, axis, deadline
+    def __init__(self, trials: Trials, axis: str) -> None:
+        self._trials, self._fault, self._axis = trials, trials.fault, axis
         self._held = {other: size for other, size in self._fault.sizes.items() if other != axis}
         self._largest_worth_trying = self._fault.sizes[axis]
-        self._failed_at: dict[int, bool | None] = {self._fault.sizes[axis]: True}
-        self._refused: set[int] = set()  # sizes that the operator does not take, such as an image below its kernel's
 
     def run(self) -> AxisEdge | None:
-        """None if no size is right."""
+        """None if no smaller size is right. When time runs out, the edge is as close as it has come."""
         if self._fails(1):
             return None
         fails = self._fails
@@ -67,10 +87,13 @@ class _AxisSearch:
                 break
             if smaller >= found.first_bad - 3:  # good and bad sizes alternate
                 fails = self._fails_here_or_just_below
-        if found.last_good is None or found.last_good in self._refused:
+        first_bad = self._fault.sizes[self._axis]
+        known = self._trials.along(self._axis, self._held)
+        right = [size for size, failed in known.items() if not failed and size < first_bad]
+        if not right:
             return None
-        right = [size for size, failed in self._failed_at.items() if failed is False and size not in self._refused]
-        return AxisEdge(self._axis, found.last_good, found.first_bad, self._held, found.exact, min(right))
+        exact = found.exact and (found.last_good, found.first_bad) == (max(right), first_bad)
+        return AxisEdge(self._axis, max(right), first_bad, self._held, exact, min(right))
 
     def _failure_below(self, first_bad: int | None) -> int | None:
         if first_bad is None or self._fault.kind == "lost precision":
@@ -83,21 +106,13 @@ class _AxisSearch:
         return self._fails(size, fresh) or (size > 1 and not fresh and self._fails(size - 1))
 
     def _fails(self, size: int, fresh: bool = False) -> bool | None:
-        """None if it was not tried, or gave no answer. `fresh` asks for a new process, whatever is known already."""
-        if size in self._failed_at and not fresh:
-            return self._failed_at[size]
-        if size > self._largest_worth_trying or time.monotonic() > self._deadline:
+        """A size that the operator does not take counts as right, so that the search goes on past it."""
+        sizes = {**self._held, self._axis: size}
+        if size > self._largest_worth_trying and not self._trials.knows(sizes):
             return None
-        if size in self._refused:
-            return False
-        outcome = self._replayer.replay({"sizes": {**self._held, self._axis: size}}, fresh)
-        failed = self._replayer.shows_fault(outcome)
-        if failed is None and outcome.status in ("error", "skipped", "crashed"):
-            self._refused.add(size)
-            failed = False
+        failed = self._trials.fails(sizes, fresh)
         if failed and size < self._fault.sizes[self._axis]:
-            self._fault.sizes[self._axis], self._fault.verdict = size, outcome.value or Verdict()
-        if failed and (outcome.seconds > SLOW_SECONDS or not self._fault.returns):  # a death costs a new worker
+            self._trials.keep(sizes)
+        if failed and self._trials.is_costly(sizes):
             self._largest_worth_trying = min(self._largest_worth_trying, size)
-        self._failed_at[size] = self._failed_at.get(size) or failed  # a failure is proof, but a pass may be luck
-        return failed
+        return False if self._trials.is_refused(sizes) else failed

@@ -4,6 +4,8 @@ import io
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import ArrayLike
@@ -13,6 +15,7 @@ from casebook.notebook.checks import Edge
 
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
 GOOD, BAD, UNKNOWN = "#0072B2", "#D55E00", "#666666"
+_NOT_FINITE = 1e29  # bounds
 
 
 def new_figure(columns: int = 1, rows: int = 1, height: float = 3.2, **options: Any) -> tuple[Figure, Any]:
@@ -36,6 +39,7 @@ class DiffPictures(TypedDict):
     picture: ArrayLike
     reference: ArrayLike
     difference: ArrayLike
+    excess: NotRequired[ArrayLike]  # each error over its bound, which is then drawn in place of the difference
     extent: NotRequired[list[int]]  # the true width and height
     axes: NotRequired[list[str] | None]  # names for the columns and the rows
 
@@ -54,19 +58,36 @@ def draw_diff(result: DiffPictures) -> Figure:
         panel.imshow(np.nan_to_num(image).clip(0, 1) if is_photo else image, **common, **scale)
         panel.set_title(title)
     largest = float(np.max(difference, where=np.isfinite(difference), initial=0))
-    # The scale never shrinks to fit rounding, which would make a right result look wrong.
-    top = max(largest, float(np.abs(finite).max(initial=0)) * 0.1, 1e-30)
-    shown = axes[2].imshow(np.nan_to_num(difference, nan=top, posinf=top), cmap="magma", vmin=0, vmax=top, **common)
     axes[2].set_title(
         f"Difference (up to {largest:.2g})" if np.isfinite(difference).all() else "Difference (not finite)"
     )
-    figure.colorbar(shown, cax=axes[2].inset_axes((1.04, 0, 0.05, 1)), label="absolute error")
+    bar = axes[2].inset_axes((1.04, 0, 0.05, 1))
+    if "excess" in result:
+        _draw_excess(axes[2], bar, np.asarray(result["excess"], float), common)
+    else:
+        # The scale never shrinks to fit rounding, which would make a right result look wrong.
+        top = max(largest, float(np.abs(finite).max(initial=0)) * 0.1, 1e-30)
+        shown = axes[2].imshow(np.nan_to_num(difference, nan=top, posinf=top), cmap="magma", vmin=0, vmax=top, **common)
+        figure.colorbar(shown, cax=bar, label="absolute error")
     across, down = result.get("axes") or (("x (pixels)", "y (pixels)") if is_photo else ("column", "row"))
     axes[0].set_ylabel(down)
     for panel in axes:
         panel.set_xlabel(across)
         panel.tick_params(labelsize=8)
     return figure
+
+
+def _draw_excess(panel: Any, bar: Any, excess: Any, common: dict[str, Any]) -> None:
+    """Every wrong cell is bright, however small its error is beside the others or beside the values."""
+    top = max(float(np.max(excess, where=excess < _NOT_FINITE, initial=0)), 100)
+    colours = ListedColormap(colormaps["magma"](np.linspace(0.6, 1, 64))).with_extremes(under="black")
+    shown = panel.imshow(excess.clip(0.5, top), cmap=colours, norm=LogNorm(1 + 1e-6, top), **common)
+    panel.figure.colorbar(shown, cax=bar, extend="min", label="error over its bound; black is right")
+    rows, columns = np.nonzero(excess > 1)
+    if 0 < len(rows) < excess.size / 200:  # too few to catch the eye
+        _, width, height, _ = common["extent"]
+        centres = (columns + 0.5) * width / excess.shape[1], (rows + 0.5) * height / excess.shape[0]
+        panel.scatter(*centres, s=160, facecolors="none", edgecolors="white", clip_on=False)
 
 
 def draw_search(edge: Edge) -> Figure:

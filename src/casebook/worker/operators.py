@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 
 from casebook.worker.hunt.call import Call, Outputs, Uncheckable, unobserved
+from casebook.worker.hunt.casting import cast_to, main_type
 from casebook.worker.hunt.judging import before_running
 from casebook.worker.hunt.messages import FAULTS, Verdict
 from casebook.worker.hunt.referee import verdict_on
@@ -17,6 +18,8 @@ from casebook.worker.hunt.referee import verdict_on
 # So few values may all be right by chance, as when a dropped row should have been zero anyway.
 _FEW_VALUES = 4096
 _SEEDS_FOR_FEW = 6
+_MOST_ASTRAY = 0.01
+_NOT_FINITE = 1e30  # as a verdict's worst ratio
 
 
 def check_operator(
@@ -26,6 +29,7 @@ def check_operator(
     tries: int = 1,
     *,
     layout: str = "",
+    cast: str = "",
     inference: bool = False,
     pictures: bool = True,
     seconds: float = 30.0,
@@ -34,7 +38,8 @@ def check_operator(
     """The verdict on the operator `name`, whose arguments and keywords `make_inputs` returns, as a probe gives it.
 
     It stops at the first of `tries` that fails. With `same_seed` it goes on, and counts the failures. A `layout`,
-    "contiguous" or "channels_last", replaces the inputs' own.
+    "contiguous" or "channels_last", replaces the inputs' own. With `cast`, such as "float64", the call runs in that
+    type, as a workaround would, and must still give the answer for the inputs as they were made.
     """
     verdicts: list[Verdict] = []
     deadline = math.inf
@@ -46,12 +51,17 @@ def check_operator(
             call = call.map(lambda _, tensor: _arranged(tensor, layout))
         try:
             with unobserved():
-                before = before_running(call)
+                asked = before = before_running(call)
+                if cast:
+                    call = cast_to(call, getattr(torch, cast))
+                    before = before_running(call)
             with torch.inference_mode() if inference else contextlib.nullcontext():
                 outputs = call.run()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            verdict = verdict_on(before, outputs, pictures)
+            verdict = (
+                _verdict_on_cast(asked, before, outputs, pictures) if cast else verdict_on(before, outputs, pictures)
+            )
         except Uncheckable as reason:
             return {"skip": f"it ran, but {reason}"}
         verdicts.append({**verdict, "ok": verdict["kind"] not in FAULTS, "seed": this_seed})
@@ -63,9 +73,20 @@ def check_operator(
             if min((output.numel() for output in outputs.values() if output.numel()), default=0) <= _FEW_VALUES:
                 small = all(tensor.numel() <= 16 * _FEW_VALUES for _, tensor in call.tensors())
                 tries = max(tries, _SEEDS_FOR_FEW if small else 1)
-        del call, before, outputs
+        del call, asked, before, outputs
     failures = [verdict for verdict in verdicts if not verdict["ok"]]
     return {**(failures or verdicts)[0], "failures": len(failures), "runs": len(verdicts)}
+
+
+def _verdict_on_cast(asked: Call, ran: Call, outputs: Outputs, pictures: bool) -> Verdict:
+    """A wider type need only be as right as the first should be. A narrower one must not lose the inputs."""
+    for_asked = verdict_on(asked, outputs, pictures)
+    if torch.finfo(main_type(ran)).bits > torch.finfo(main_type(asked)).bits:
+        return for_asked
+    if for_asked["astray"] > _MOST_ASTRAY or for_asked["worst_ratio"] >= _NOT_FINITE:
+        summary = f"{for_asked['astray']:.0%} of the values are far from the answer for the inputs before the cast"
+        return {**for_asked, "kind": "wrong result", "summary": summary}
+    return verdict_on(ran, outputs, pictures)
 
 
 def _arranged(tensor: Any, layout: str) -> Any:

@@ -197,5 +197,9 @@ def _squared_responses(call: Call, expected: Outputs) -> Outputs:
 def smoothed(call: Call, spread: Any) -> Any:
     """Nudges may all miss one value, and Winograd mixes neighbours, so each also gets its row's and column's mean."""
     for dim in {0, spread.dim() - 1} if spread.dim() and not _MATRIX_PRODUCT.fullmatch(call.family) else ():
-        spread = torch.maximum(spread, spread.mean(dim, keepdim=True))
+        # One singular matrix would lend its room to the whole batch.
+        typical = (
+            spread.median(dim, True).values if re.search("linalg|cholesky", call.family) else spread.mean(dim, True)
+        )
+        spread = torch.maximum(spread, typical)
     return spread

@@ -18,7 +18,7 @@ RECURRENT = r"\w*rnn\w*|lstm|gru"
 _ELEMENTWISE = re.compile(
     r"_foreach_(?!norm|max$|powsum)\w+|copy|_to_copy|clone|fill|zero|masked_fill|where|(zeros|ones|full)_like"
     r"|native_dropout\w*|add|sub|rsub|mul|div|pow|neg|sqrt|rsqrt|exp|log|addcmul|addcdiv|lerp|clamp\w*|floor_divide"
-    r"|remainder|fmod|eq|ne|lt|le|gt|ge|softshrink|hardshrink|relu6"
+    r"|_fused_(adamw?|sgd|adagrad)|remainder|fmod|eq|ne|lt|le|gt|ge|softshrink|hardshrink|relu6"
     r"|(relu|gelu|silu|mish|elu|tanh|sigmoid|softplus|threshold|leaky_relu|hard(tanh|swish|sigmoid))(_backward)?"
 )
 _ALONG_AN_AXIS = r"_?(safe_|log_)?softmax(_backward_data)?|cumsum|cumprod|logcumsumexp|sort|topk"

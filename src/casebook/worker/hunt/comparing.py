@@ -118,7 +118,10 @@ class Comparison:
                 spread = spread if self._elementwise else smoothed(copies, spread)
                 bound = grade.allowance.bound(size + bias_size(copies), spread)
                 ratio = grade.ratios(got, wanted, bound)
-            if float(ratio.max()) > 1 and (right := is_right_too(copies, key, got, expected, grade.allowance)) is not None:
+            if (
+                float(ratio.max()) > 1
+                and (right := is_right_too(copies, key, got, expected, grade.allowance)) is not None
+            ):
                 ratio = ratio.masked_fill(right, 0)
             if float(ratio.max()) > 1 and (self._elementwise or STEPWISE.fullmatch(copies.family)):
                 ratio = torch.minimum(ratio, self._ratios_in_own_type(piece, grade, got, wanted))
@@ -170,7 +173,9 @@ class Comparison:
         largest = max((float(tensor.double().nan_to_num(0.0, 0.0, 0.0).abs().max()) for tensor in inputs), default=0)
         lost, rounding = (own - wanted).abs(), grade.allowance.relative * largest
         jumps = not self._witness and (_JUMPS.fullmatch(copies.family) or copies.get("rounding_mode"))
-        explained = lost.isfinite() if jumps else lost <= max(rounding, 0 if self._witness else grade.allowance.relative)
+        explained = (
+            lost.isfinite() if jumps else lost <= max(rounding, 0 if self._witness else grade.allowance.relative)
+        )
         bound = grade.allowance.bound(size_of(own))
         if self._elementwise:  # what the CPU loses to rounding its inputs, another device may lose a few times over
             bound = bound + HEADROOM**2 * float(lost.masked_fill(~(lost <= rounding / HEADROOM), 0).max())

@@ -18,10 +18,8 @@ _MOST_DRIFT = 4.0
 _PICTURE = 64  # cells a side: few enough that one wrong row is a visible line
 _SPOTS = 4
 _ASTRAY_FROM = 0.1  # of a value's size
-_CLASSES = {
-    **{"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"},
-    "lost": "finite where an input's NaN should come through",
-}
+_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"}
+_LOST = "finite where an input's NaN should come through"
 
 
 class Grade:
@@ -125,7 +123,7 @@ class Grade:
         else:
             verdict["kind"] = "lost precision" if self._is_lost_precision(scatters) else "wrong result"
             verdict["summary"] = self._how_wrong() + self._where_wrong()
-            verdict["spoilt_inputs"] = self._inputs_overflowed()
+            verdict["spoilt_inputs"] = self._inputs_overflowed() and not self._counts["lost"]
         verdict.update(self._about_worst)
         verdict.update(self._sketch.pictures() if self._sketch else {})
         return verdict
@@ -153,7 +151,9 @@ class Grade:
         counts, total = self._counts, self._shape.numel()
         parts = [f"{counts['wrong']:,} of {total:,} values are wrong" if total > 1 else "the value is wrong"]
         parts += [f"by up to {_percent(self._error)}"] if self._error else []
-        parts += [f"{counts[name]:,} of them {word}" for name, word in _CLASSES.items() if counts[name]]
+        classes = {"lost": _LOST} if counts["lost"] == counts["wrong"] else {**_CLASSES, "lost": _LOST}
+        for name, word in classes.items():
+            parts += [f"{counts[name]:,} of them {word}" if total > 1 else f"and is {word}"] if counts[name] else []
         return ", ".join(parts)
 
     def _where_wrong(self) -> str:
@@ -192,11 +192,8 @@ class _Sketch:
                 parts = [part.reshape(-1, got.shape[-1]).T for part in parts]
         size = min(len(parts[0]), math.ceil(_PICTURE * share)), min(parts[0].shape[1], _PICTURE)
         picks = [torch.arange(count, device=got.device) * n // count for count, n in zip(size, parts[0].shape)]
-        # Each cell shows its worst value, so that the result and the reference differ where the third picture says.
-        excess, worst = torch.nn.functional.adaptive_max_pool2d(parts[3][None], size, return_indices=True)
-        cells = torch.where(excess[0] > 1, worst[0], picks[0][:, None] * parts[0].shape[1] + picks[1])
-        peaks = torch.nn.functional.adaptive_max_pool2d(parts[2][None], size)[0]
-        shown = [*(part.reshape(-1)[cells] for part in parts[:2]), peaks, excess[0].clamp(max=1e30)]
+        peaks = [torch.nn.functional.adaptive_max_pool2d(part[None], size)[0] for part in parts[2:]]
+        shown = [*(part[picks[0]][:, picks[1]] for part in parts[:2]), peaks[0], peaks[1].clamp(max=1e30)]
         self._strips.append([part.float().cpu() for part in shown])
         self._across = got.dim() in (2, 3) and dim == got.dim() - 1
 

@@ -111,7 +111,11 @@ def _second_opinion(
     size = cutter.axes.sizes.get(axis, 1)
     length = min(size, max(1, size * _WITNESSED_ELEMENTS // max(cutter.elements, 1)))
     trial, witness = second_opinion_on(call), second_opinion_on(call)
-    if not (trial and witness) or cutter.elements * length // size > _MOST_WITNESSED_ELEMENTS or inputs_overflowed(call):
+    if (
+        not (trial and witness)
+        or cutter.elements * length // size > _MOST_WITNESSED_ELEMENTS
+        or inputs_overflowed(call)
+    ):
         return None, {"same_kernel": True}
     try:
         part = Piece(axis, 0, length) if length < size else Piece()

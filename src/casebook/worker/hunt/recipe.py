@@ -15,6 +15,7 @@ import torch
 
 from casebook.worker.hunt.axes import axes_of
 from casebook.worker.hunt.call import Call, Uncheckable, tensors_in
+from casebook.worker.hunt.casting import main_type
 from casebook.worker.hunt.messages import Argument, ForwardCall, Recipe, TensorSpec
 from casebook.worker.hunt.reference import formula_for, wide_settings
 
@@ -85,9 +86,7 @@ def current_settings() -> dict[str, str]:
 def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
     axes = axes_of(call)
     tensors = [tensor for _, tensor in call.tensors()]
-    floats = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
-    asked = call.arguments.get("dtype") or torch.float32
-    dtype = max(floats, key=lambda tensor: tensor.numel()).dtype if floats else asked
+    dtype = main_type(call)
     devices = [t.device for t in tensors] + [v for v in call.arguments.values() if isinstance(v, torch.device)]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     wide = wide_settings(call, "cpu")
@@ -167,16 +166,16 @@ def _type_name(dtype: Any) -> str:
     return str(dtype).split(".")[1]
 
 
-def _code(value: Any, labels: Any, main_type: Any) -> str:
+def _code(value: Any, labels: Any, dtype: Any) -> str:
     if isinstance(value, (list, tuple)):
         items = zip(value, labels or [None] * len(value))
-        return f"[{', '.join(_code(item, [label], main_type) for item, label in items)}]"
+        return f"[{', '.join(_code(item, [label], dtype) for item, label in items)}]"
     if labels and labels[0]:
         return str(labels[0])
     if isinstance(value, torch.device):
         return '"cpu"' if value.type == "cpu" else "device"
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
-        return "dtype" if value == main_type else str(value)
+        return "dtype" if value == dtype else str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if value is None or isinstance(value, (bool, int, float, complex, str)):
@@ -246,4 +245,8 @@ def _values(tensor: Any) -> dict[str, float]:
     figures["deviation"] = sample.std() if len(sample) > 1 else 0
     if figures["deviation"] > 10 * abs(figures["mean"]):
         figures["mean"] = 0
-    return {name: float(f"{float(figure):.3g}") for name, figure in figures.items()}
+    # Values that lie close together, far from zero, need more digits to stay apart.
+    offset = abs(float(figures["mean"])) / float(figures["deviation"] or math.inf)
+    digits = 3 + int(math.log10(max(offset, 1)))
+    rounded = {name: float(f"{float(figure):.{digits}g}") for name, figure in figures.items()}
+    return {**rounded, "missing": 1} if tensor.element_size() > 1 and tensor.max().isnan() else rounded

@@ -115,7 +115,7 @@ def evaluate(call: Call) -> Outputs:
     # Where two pivots are nearly as large, either gives a right factorisation.
     unwanted = [2, 3] if call.family == "_linalg_slogdet" else []
     unwanted += [place for place, wanted in enumerate(call.get("output_mask") or ()) if not wanted]
-    names = tuple(f"result[{place}]" for place in unwanted)
+    names = ("state_steps", *(f"result[{place}]" for place in unwanted))  # a step count is no slice of the work
     return {key: value for key, value in outputs.items() if not key.startswith(names)}
 
 

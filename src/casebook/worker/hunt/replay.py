@@ -18,7 +18,7 @@ _MOST_SAVED_BYTES = 2**26
 def replay(recipe: Recipe, variation: Variation, saved: str | None = None, **options: Any) -> Verdict:
     """`options` go to `check_operator`."""
     scope: dict[str, Any] = {"torch": torch, **recipe["sizes"], **variation.get("sizes", {})}
-    scope.update(dtype=getattr(torch, variation.get("dtype", recipe["dtype"])))
+    scope.update(dtype=getattr(torch, recipe["dtype"]))
     scope.update(device=variation.get("device", recipe["device"]))
     values = variation.get("values", "random")
     if values == "saved":
@@ -26,7 +26,8 @@ def replay(recipe: Recipe, variation: Variation, saved: str | None = None, **opt
     lines = input_lines(recipe, values, variation.get("portable", False))
     exec("\n".join(setting_lines(recipe, variation.get("settings", ()))), scope)
     exec("\n    ".join(["def make_inputs():", *lines, return_line(recipe)]), scope)
-    options.update(layout=variation.get("layout", ""), inference=recipe["inference"], pictures=False)
+    options.update(layout=variation.get("layout", ""), cast=variation.get("dtype", ""))
+    options.update(inference=recipe["inference"], pictures=False)
     verdict = check_operator(recipe["name"], scope["make_inputs"], **options)
     verdict.pop("ok", None)  # a worker is replaced after a wrong result, which a long search cannot afford
     return verdict

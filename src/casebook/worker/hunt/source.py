@@ -7,6 +7,8 @@ from typing import Iterable
 
 from casebook.worker.hunt.messages import Argument, Recipe, TensorSpec
 
+# The values that may show a fault in place of the script's own. "missing" is random, with one NaN where it had any.
+STAND_INS = ("random", "constant", "missing")
 _STRIDED = [
     "def strided(values, strides, offset=0):",
     "    length = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))",
@@ -14,13 +16,13 @@ _STRIDED = [
 ]
 _TERM = re.compile(r"(- )?(\w+)(?: \* (\d+) // (\d+))?")
 # A GPU's kernels for narrow types keep these in fp32.
-_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
+STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
 
 def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) -> list[str]:
     """Lines that make each tensor argument, given `torch`, `device`, `dtype` and a variable for each axis.
 
-    `values` is "random", "normal", "constant" or "saved". With `portable`, a seed gives the same numbers on any device.
+    `values` is one of `STAND_INS`, "normal" or "saved". With `portable`, a seed gives the same numbers on any device.
     """
     forward = recipe["forward"] or {"makes": [], "line": ""}
     early: list[str] = []
@@ -35,7 +37,10 @@ def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) 
         code = made[0] if "tensor" in entry else f"[{', '.join(made)}]"
         if "made" in entry and not (values == "saved" and entry["tensor"]["limit"]):
             code = f"({entry['made']}).to(device, torch.{entry['tensor']['dtype']})"
-        (late if "forward.shape" in code else early).append(f"{entry['variable']} = {code}")
+        lines = late if "forward.shape" in code else early
+        lines.append(f"{entry['variable']} = {code}")
+        if values == "missing" and "tensor" in entry and "missing" in entry["tensor"]["values"]:
+            lines.append(f"{entry['variable']}[{', '.join('0' for _ in entry['tensor']['dims']) or '()'}] = torch.nan")
     lines = [*early, *filter(None, [forward["line"]]), *late]
     return [*_STRIDED, *lines] if any("strided(" in line for line in lines) else lines
 
@@ -76,7 +81,7 @@ def _tensor(recipe: Recipe, spec: TensorSpec, key: str, values: str, portable: b
     inexact = "deviation" in spec["values"]
     follows = inexact and spec["dtype"] == recipe["dtype"]
     dtype = "dtype" if follows else f"torch.{spec['dtype']}"
-    if follows and key[:-1] in _STATISTICS and spec["dtype"] == "float32" and recipe["device"] != "cpu":
+    if follows and key[:-1] in STATISTICS and spec["dtype"] == "float32" and recipe["device"] != "cpu":
         dtype = "torch.promote_types(dtype, torch.float32)"
     device = "device" if spec["on_device"] else '"cpu"'
     shape = ", ".join(dims) or "()"

@@ -122,7 +122,9 @@ class _Differences:
                 continue
             here = moved(start, stop, 0)
             # At a kink the two sides differ, and a kernel may take either. Rounding has its say in both as well.
-            doubt = abs(slope(above, here) - slope(here, below)) + 2.0**-48 * float((here * incoming).abs().max()) / step
+            doubt = (
+                abs(slope(above, here) - slope(here, below)) + 2.0**-48 * float((here * incoming).abs().max()) / step
+            )
             if abs(measured - float(terms.sum())) > 100 * doubt or terms.isnan().any():
                 gradient[start] = measured / direction[start]
         return gradient
