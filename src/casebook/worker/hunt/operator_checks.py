@@ -16,8 +16,8 @@ from casebook.worker.hunt.referee import verdict_on
 from casebook.worker.hunt.reference import require_checkable, require_plain
 from casebook.worker.hunt.replacements import is_replaced_by_script
 from casebook.worker.hunt.replay import is_worth_saving, replay, save_inputs
-from casebook.worker.hunt.source import STAND_INS
 from casebook.worker.hunt.sampling import Group, Sampler
+from casebook.worker.hunt.source import stand_ins
 
 _PER_TENSOR = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _CHECKED_WITHOUT_DROPOUT = "its dropout is random, so the same call without dropout was checked in its place"
@@ -95,7 +95,7 @@ class OperatorChecker:
         with unobserved():
             recipe = describe(call, sampler.settings)
         sampler.blame(call.name, {"fault": verdict, "recipe": recipe, "replaced": is_replaced_by_script(call.name)})
-        values = next((values for values in STAND_INS if _shows(recipe, values)), "saved")
+        values = next((values for values in stand_ins(recipe) if _shows(recipe, values)), "saved")
         keeps = values == "saved" or is_worth_saving(call)
         path = os.path.join(self._folder, f"inputs{len(sampler.faulty)}.pt") if keeps else None
         if path:

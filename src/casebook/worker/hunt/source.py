@@ -7,8 +7,6 @@ from typing import Iterable
 
 from casebook.worker.hunt.messages import Argument, Recipe, TensorSpec
 
-# The values that may show a fault in place of the script's own. "missing" is random, with one NaN where it had any.
-STAND_INS = ("random", "constant", "missing")
 _STRIDED = [
     "def strided(values, strides, offset=0):",
     "    length = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))",
@@ -19,10 +17,16 @@ _TERM = re.compile(r"(- )?(\w+)(?: \* (\d+) // (\d+))?")
 STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
 
+def stand_ins(recipe: Recipe) -> list[str]:
+    """The values that may show a fault in place of the script's own. "missing" is random, with one NaN."""
+    has_nan = any("missing" in entry["tensor"]["values"] for entry in recipe["arguments"] if "tensor" in entry)
+    return ["random", "constant", *["missing"] * has_nan]
+
+
 def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) -> list[str]:
     """Lines that make each tensor argument, given `torch`, `device`, `dtype` and a variable for each axis.
 
-    `values` is one of `STAND_INS`, "normal" or "saved". With `portable`, a seed gives the same numbers on any device.
+    `values` is a stand-in, "normal" or "saved". With `portable`, a seed gives the same numbers on any device.
     """
     forward = recipe["forward"] or {"makes": [], "line": ""}
     early: list[str] = []
