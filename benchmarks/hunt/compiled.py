@@ -127,9 +127,11 @@ if __name__ == "__main__":
     forms = [convolutions, convolutions_in_bf16, transformer, transformer_under_autocast, changing_shapes]
     forms = {form.__name__: form for form in [*forms, autoencoder, optimiser_step, odds_and_ends]}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("forms", nargs="+", choices=forms)
+    parser.add_argument("forms", nargs="*", help="with none, it lists them")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    for name in parser.parse_args().forms:
+    if not (chosen := parser.parse_args().forms):
+        print(*forms)
+    for name in chosen:
         torch.manual_seed(0)
         torch.compiler.reset()
         forms[name]()

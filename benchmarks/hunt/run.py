@@ -1,13 +1,15 @@
 """Measures `casebook hunt`, and prints each table as Markdown.
 
-python benchmarks/hunt/run.py planted healthy real overhead [--device cuda] [--jobs 8] [--full]
+python benchmarks/hunt/run.py planted healthy compiled real overhead finetune [--device cuda] [--jobs 8] [--full]
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,12 +17,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 from planted import FAULTS
 
 HERE = Path(__file__).resolve().parent
 MODELS = {"resnet": "ResNet-18", "gpt2": "GPT-2", "vit": "ViT"}
 PRECISIONS = ["float32", "float16", "bfloat16", "autocast-float16", "autocast-bfloat16"]
-REAL = {"cpu": ["norm", "embedding"], "cuda": ["pooling", "layer_norm", "full_hd"]}
+REAL = {"cpu": ["norm", "embedding", "compiled_pooling"], "cuda": ["pooling", "layer_norm", "full_hd"]}
+FINETUNINGS = ["--steps 6", "--steps 6 --adam fused", "--steps 6 --ragged"]
 
 
 def timed(command):
@@ -105,6 +109,18 @@ def healthy(options, pool):
     table(["model", "calls checked", "distinct calls checked", "alarms", "not checked"], rows)
 
 
+def compiled(options, pool):
+    def one(form):
+        found = hunt(options, "compiled.py", form)
+        alarms = [fault["op"] for fault in found["faults"]] + [found["problem"]] * bool(found["problem"])
+        caveats = {row["reason"].partition(",")[0] for row in found["unchecked"] if "torch.compile" in row["op"]}
+        covered = f"{found['distinct_checked']} of {found['distinct']}"
+        return [form, covered, ", ".join(alarms) or 0, "; ".join(sorted(caveats)), f"{found['seconds']:.0f} s"]
+
+    forms = timed([sys.executable, HERE / "compiled.py"])[0].stdout.split()
+    table(["form", "distinct calls checked", "alarms", "caveats on graphs", "time"], list(pool.map(one, forms)))
+
+
 def real(options, pool):
     def one(name):
         found = hunt(options, f"real/{name}.py")
@@ -148,14 +164,45 @@ def overhead(options, _):
     table(["model", "whole command: plain, hunted", "the 200 steps alone", "calls checked", "alarms"], rows)
 
 
+def measured(command):
+    """Its seconds, the most that all its processes held at once, and what it printed. Shared pages count in each."""
+    with tempfile.TemporaryFile("w+") as output:
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.DEVNULL)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(it.memory_info().rss for it in [process, *process.children(recursive=True)]))
+            time.sleep(0.03)
+        output.seek(0)
+        return time.perf_counter() - started, peak, output.read()
+
+
+def finetune(options, _):
+    """Each figure is the median of runs that take turns."""
+    rows, script = [], HERE / "finetune.py"
+    command = [sys.executable, "-m", "casebook", "hunt", script, "--json", "--device", options.device, "--"]
+    for flags in options.finetune:
+        commands = [[*start, *flags.split()] for start in ([sys.executable, script], command)]
+        plain, hunted = zip(*(map(measured, commands) for _ in range(options.repeats)), strict=True)
+        cells = []
+        for index, unit, scale in ((0, "s", 1), (1, "GB", 1e9)):
+            alone, watched = (statistics.median(run[index] for run in runs) / scale for runs in (plain, hunted))
+            cells.append(f"{alone:.3g} {unit}, {watched:.3g} {unit}: {watched / alone:.2f}x")
+        found = json.loads(hunted[-1][2])
+        rows.append([f"`{flags}`", *cells, f"{found['distinct_checked']} of {found['distinct']}", len(found["faults"])])
+    table(["flags", "time: plain, hunted", "peak memory", "distinct calls checked", "alarms"], rows)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (planted, healthy, real, first_case, overhead)}
+    parts = {part.__name__: part for part in (planted, healthy, compiled, real, first_case, overhead, finetune)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--full", action="store_true", help="the models' published sizes")
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS, help="for the overhead")
+    parser.add_argument("--finetune", nargs="+", default=FINETUNINGS, help="the flags of finetune.py for each row")
+    parser.add_argument("--repeats", type=int, default=3, help="of each fine-tuning")
     parser.add_argument("--only", type=int, nargs="+", help="just these planted faults, without the baselines")
     parser.add_argument("--out", type=Path, help="keep the hunts' files here")
     parser.add_argument("--log", type=Path, help="add each hunt's JSON to this file")

@@ -62,3 +62,12 @@ def test_a_first_calls_cost_stands_by_itself_and_counts_only_if_it_is_long_in_ev
     assert [round(it.new) for it in costs.first_calls([with_search(60)])] == [60]
     assert from_first_calls(costs.first_calls([with_search(60), with_search(0)])) == []
     assert [it.op for it in from_first_calls(costs.first_calls([with_search(60)] * 2))] == ["conv"]
+
+
+def test_work_that_moves_to_other_compiled_graphs_is_compared_as_a_whole():
+    def against_one_graph(seconds):
+        pair = Round(readings({"torch.compile(linear, gelu)": 0.02}), readings(seconds, "a.py:7"))
+        return [it.growth.op for it in costs.slowdowns([pair] * costs.MOST_ROUNDS)]
+
+    assert against_one_graph({"torch.compile(linear)": 0.015, "torch.compile(gelu)": 0.006}) == []
+    assert against_one_graph({"addmm": 0.015, "gelu": 0.03}) == ["gelu"]

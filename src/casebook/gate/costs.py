@@ -1,7 +1,7 @@
 """Turns two stacks' readings into what each operator costs, and decides whether that has grown."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +18,7 @@ FIRST_CALL_SECONDS = 10.0
 LARGER, LEAST_BYTES = 1.2, 50_000_000
 
 _BySite = dict[Site, float]
+_ByCall = dict[tuple[Site, str], float]
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,37 @@ class Slowdown:
 
 
 class _Names:
-    """Where a stack runs other operators at a site, as when attention falls back, they all count as the costliest."""
+    """Where a stack runs other operators at a site, as when attention falls back, they all count as the costliest.
+
+    Where it compiles other graphs, work moves from line to line, so all that has moved counts as one.
+    """
 
     def __init__(self, first: Round, cost: Callable[[Reading], float]) -> None:
         old, new = (_by_site(readings, cost) for readings in (first.old, first.new))
         self._merged: dict[tuple[Site, str], str] = {}
         self.replaced: dict[str, set[str]] = defaultdict(set)
-        for site, costs in new.items():
-            if site in old and (added := costs.keys() - old[site].keys()):
-                name, dropped = max(sorted(added), key=costs.__getitem__), old[site].keys() - costs.keys()
-                self._merged |= {(site, op): name for op in added | dropped}
-                self.replaced[name] |= {op for op in dropped if old[site][op] > 0.1 * sum(old[site].values())}
+        if _graphs(first.old) != _graphs(first.new):
+            self._merge(_flat(old, old), _flat(new, new))
+        else:
+            for site in new.keys() & old.keys():
+                self._merge(_flat(old, [site]), _flat(new, [site]))
+
+    def _merge(self, old: _ByCall, new: _ByCall) -> None:
+        if added := new.keys() - old.keys():
+            name, dropped = max(sorted(added), key=new.__getitem__)[1], old.keys() - new.keys()
+            self._merged |= dict.fromkeys(added | dropped, name)
+            self.replaced[name] |= {op for site, op in dropped if old[site, op] > 0.1 * sum(old.values())}
 
     def of(self, reading: Reading) -> str:
         return self._merged.get((Site(*reading["site"]), reading["op"]), reading["op"])
+
+
+def _graphs(readings: Readings) -> set[str]:
+    return {reading["op"] for reading in readings["readings"] if reading["op"].startswith("torch.compile(")}
+
+
+def _flat(costs: dict[Site, dict[str, float]], sites: Iterable[Site]) -> _ByCall:
+    return {(site, op): cost for site in sites for op, cost in costs[site].items()}
 
 
 def _by_site(readings: Readings, cost: Callable[[Reading], float]) -> dict[Site, dict[str, float]]:
@@ -99,7 +117,8 @@ def _warm_seconds(reading: Reading) -> float:
 
 
 def _pauses(reading: Reading) -> float:
-    return reading["calls"] * reading["pause"] if reading["calls"] > 2 and reading["pause"] > LEAST_PAUSE else 0.0
+    pause = reading.get("pause", 0.0)
+    return reading["calls"] * pause if reading["calls"] > 2 and pause > LEAST_PAUSE else 0.0
 
 
 def whole_seconds(sides: Sequence[Readings]) -> float:

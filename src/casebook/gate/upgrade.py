@@ -106,6 +106,7 @@ class _Trial:
             found.problems.append("The script uses the GPU on the old stack, and not on the new one.")
         if rounds[0].old["stopped"]:
             found.unchecked.append("Time and memory late in the script: it was stopped once it only repeated itself.")
+        found.unchecked += dict.fromkeys([*rounds[0].old["unmeasured"], *rounds[0].new["unmeasured"]])
         found.rounds, found.first_calls = len(rounds), costs.first_calls(rounds[:1])
         found.seconds = costs.whole_seconds([it.old for it in rounds]), costs.whole_seconds([it.new for it in rounds])
         for slowdown in costs.slowdowns(rounds):

@@ -9,7 +9,8 @@ import os
 import re
 import threading
 import time
-from typing import Any, Callable, Tuple
+from typing import Any, Callable, Iterator, Tuple
+from weakref import WeakSet
 
 import torch
 
@@ -26,9 +27,8 @@ from casebook.worker.hunt.replacements import wrap_replacements
 _SECONDS_OF_REPEATS = 20.0
 _EXTRA_CALLS, _SECONDS_FOR_EXTRA_CALLS = 3, 0.3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
-_COMPILED_BACKWARD = (
-    "The cost of a compiled graph's backward pass, by itself: its kernels count as time between operators."
-)
+_COMPILING = "The time that torch.compile takes to compile: only the calls of its graphs were timed."
+_CALLED_ONCE = "The time of {}: the script calls it only once, so there is no warm call."
 
 _Key = Tuple[Site, str, Any]
 
@@ -36,7 +36,6 @@ _Key = Tuple[Site, str, Any]
 class _ThreadState(threading.local):
     paused = False
     site = Site("", "", "", False)
-    left = 0.0  # when its last operator returned
 
 
 class Meter(ScriptMode):
@@ -47,7 +46,9 @@ class Meter(ScriptMode):
         self._places, self._most_steps, self._stop = places, most_steps, stop
         self._readings: dict[_Key, Reading] = {}
         self._steps, self._last_novelty = 0, time.monotonic()
-        self._thread, self._blind_spots, self._has_compiled = _ThreadState(), BlindSpots(), False
+        self._thread, self._blind_spots = _ThreadState(), BlindSpots()
+        self._graphs: dict[str, None] = {}  # by name
+        self._backward_passes: WeakSet[type] = WeakSet()
 
     def beneath_script(self) -> Any:
         """What a replaced function or a compiled graph costs may lie outside its operators, so it is measured whole."""
@@ -72,17 +73,36 @@ class Meter(ScriptMode):
         return measured
 
     def _measured_graph(self, module: Any, backend: Any, compile: Callable[[Any], Any]) -> Any:
-        name, compiled, self._has_compiled = graph_name(operators_in(module)), compile(module), True
-        return lambda *args: self._meet(name, compiled, args, {}, time.perf_counter())
+        operators = operators_in(module)
+        name, backward_name, compiled = graph_name(operators), graph_name(operators, backward=True), compile(module)
+        self._graphs.update(dict.fromkeys([name, backward_name]))
+        self._last_novelty = time.monotonic()
+
+        def measured(*args: Any) -> Any:
+            result = self._meet(name, compiled, args, {}, time.perf_counter())
+            self._places.note_forward()
+            for function in _compiled_functions_behind(result):
+                if function not in self._backward_passes:
+                    self._backward_passes.add(function)
+                    function.backward = staticmethod(self._measured_backward(backward_name, function.backward))
+            return result
+
+        return measured
+
+    def _measured_backward(self, name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: self._meet(name, backward, args, {}, time.perf_counter())
 
     def readings(self, stopped: bool = False) -> Readings:
+        readings = [reading.copy() for reading in list(self._readings.values())]  # other threads may be at work
         unmeasured = [f"The cost of {row['op']}, by itself: {row['reason']}." for row in self._blind_spots.found()]
+        called, repeated = ({it["op"] for it in readings if it["calls"] >= least} for least in (1, 2))
+        unmeasured += [_CALLED_ONCE.format(name) for name in list(self._graphs) if name in called - repeated]
         return {
-            "readings": list(self._readings.values()),
+            "readings": readings,
             "steps": self._steps,
             "stopped": stopped,
             "gpu": torch.cuda.is_initialized(),
-            "unmeasured": unmeasured + [_COMPILED_BACKWARD] * self._has_compiled,
+            "unmeasured": unmeasured + [_COMPILING] * bool(self._graphs),
         }
 
     def _meet(self, name: str, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
@@ -90,23 +110,23 @@ class Meter(ScriptMode):
         if self._blind_spots.is_in_forked_child() or thread.paused or is_recorded:
             return function(*args, **kwargs)
         site = self._places.site()
-        if site != thread.site:
-            self._steps, thread.site = self._steps + 1, site
-            idle = time.monotonic() - self._last_novelty > _SECONDS_OF_REPEATS
-            if self._steps >= self._most_steps if self._most_steps else idle:
-                self._stop(self.readings(stopped=True))
         tensors = [tensor for tensor in tensors_in([*args, *kwargs.values()])[:8] if not tensor.is_nested]
         key = site, name, tuple((tensor.shape, tensor.dtype) for tensor in tensors)
-        if key not in self._readings:
-            self._readings[key] = {"site": site, "op": name, "calls": 0}
-            self._last_novelty = time.monotonic()
-        reading = self._readings[key]
+        is_new = key not in self._readings
+        if site != thread.site:
+            self._steps, thread.site = self._steps + 1, site
+            idle = not is_new and time.monotonic() - self._last_novelty > _SECONDS_OF_REPEATS
+            if self._steps >= self._most_steps if self._most_steps else idle:
+                self._stop(self.readings(stopped=True))
+        reading = self._readings.setdefault(key, {"site": site, "op": name, "calls": 0})
         reading["calls"] += 1
         thread.paused = True
         try:
             return self._measure(reading, function, args, kwargs, arrived)
         finally:
             thread.paused = False
+            if is_new:  # after the call, which may have spent minutes on compiling or on a search for kernels
+                self._last_novelty = time.monotonic()
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         raise NotImplementedError
@@ -114,6 +134,8 @@ class Meter(ScriptMode):
 
 class Stopwatch(Meter):
     """It keeps each call's least time, which other programs on the machine can raise but never lower."""
+
+    _left = float("inf")  # when the last operator returned, in any thread: one that waits for another is not at work
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         def timed() -> tuple[Any, float]:
@@ -123,10 +145,11 @@ class Stopwatch(Meter):
             _wait_for_gpu()
             return result, time.perf_counter() - started
 
+        is_warm, pause = reading["calls"] > 1, max(0.0, arrived - self._left)
         result, seconds = timed()
-        if reading["calls"] > 1:
+        if is_warm:
             reading["seconds"] = min(seconds, reading.get("seconds", seconds))
-            reading["pause"] = min(arrived - self._thread.left, reading.get("pause", arrived - self._thread.left))
+            reading["pause"] = min(pause, reading.get("pause", pause))
         else:
             reading["first"] = seconds
             if seconds > 1e-4 and _can_repeat(reading["op"], function, args, kwargs):  # the script may never repeat it
@@ -134,7 +157,7 @@ class Stopwatch(Meter):
                 while len(times) < _EXTRA_CALLS and sum(times) < _SECONDS_FOR_EXTRA_CALLS:
                     times.append(timed()[1])
                 reading["seconds"] = min(times)
-        self._thread.left = time.perf_counter()
+        self._left = time.perf_counter()
         return result
 
 
@@ -158,7 +181,7 @@ class Gauge(Meter):
         if torch.cuda.is_initialized():
             if not self._on_gpu:
                 self._on_gpu, self._peak = True, 0
-                for reading in self._readings.values():
+                for reading in list(self._readings.values()):
                     reading["extra"] = reading["kept"] = 0
             counts = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
             now, most = counts["current"], counts["peak"]
@@ -201,6 +224,14 @@ class _HostMemory:
         # Libraries' code is paged in as it is first run, and is no memory of the script's.
         now, most, code = (int(fields[name]) * 1024 for name in (b"VmRSS", b"VmHWM", b"RssFile"))
         return now - code - self._start, most - code - self._start
+
+
+def _compiled_functions_behind(result: Any) -> Iterator[Any]:
+    """A graph's backward pass is one autograd function, which made its results or the tensors that they view."""
+    for tensor in tensors_in(result):
+        for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)):
+            if type(node).__name__ == "CompiledFunctionBackward":
+                yield node._forward_cls
 
 
 def _wait_for_gpu() -> None:
