@@ -82,7 +82,7 @@ def _narrow(fault: Fault, found: NarrowedGraph, steps: int) -> None:
     if not found["is_smallest"]:
         fault.remarks.append(f"The search was stopped after {_SEARCH_SECONDS:g} s, so fewer steps may fail too.")
     fault.name, fault.recipe, fault.verdict = found["recipe"]["name"], found["recipe"], found["verdict"]
-    fault.values = "saved" if "tensors" in found else "random"
+    fault.summary, fault.values = found["verdict"]["summary"], "saved" if "tensors" in found else "random"
     last = next((step for step in reversed(graph["steps"]) if step["line"] or step["layer"]), None)
     if last and last["line"]:
         fault.place["forward" if graph["backward"] else "line"] = last["line"]

@@ -87,6 +87,7 @@ class Hunt:
             lines.append(_coverage(tally))
         lines += [f"  {self._rank_line(rank, own)}" for rank, own in watched.ranks.items()]
         rows = [row for row in tally["unchecked"] if row["reason"] != ON_CPU]  # those have a line of their own
+        rows.sort(key=lambda row: row["op"].startswith("aten."))  # any other stands for work of any size
         unchecked = [f"{row['op']}{_calls(row['calls'])}: {row['reason']}" for row in rows]
         doubted = [f"{fault.headline} ({fault.summary}), but {fault.doubt}" for fault in watched.unconfirmed]
         rough = [f"{row['op']} at {row.get('location', 'an unknown line')}: {row['summary']}" for row in tally["rough"]]
@@ -101,7 +102,10 @@ class Hunt:
         count = len(watched.faults)
         if count or tally["checked"]:
             found = f"{count} fault{'s' * (count > 1)} found" if count else "no fault found"
-            found += " in what AMD's kernels ran" if self.operators and not count else ""
+            if not count and self.operators:
+                found += " in what AMD's kernels ran"
+            elif not count and not all(row["op"].startswith("aten.") for row in rows):
+                found += " in what could be checked"
             found += "" if self.rank is None else f" on rank {self.rank}"
             control = " This is not a ROCm result." if self.stack.is_control else ""
             lines.append(f"{self.stack.label}: {found}{' so far' if self.problem else ''}.{control}")

@@ -20,6 +20,7 @@ _OBSTACLES = {
 }
 # Where a built-in function takes its rate of dropout. One written in Python has a signature to tell.
 _RATE_AT = {"scaled_dot_product_attention": ("dropout_p", 4), "native_dropout": ("p", 1), "dropout": ("p", 1)}
+_PART = "inner_"  # Dynamo fails on a global that has the name which it would give to a part of its own
 
 
 def obstacle_in(module: Any) -> str:
@@ -146,7 +147,7 @@ def _statements(graph: Any) -> list[str]:
         "; ".join(part for part in line.strip().split(";  ") if not part.endswith(" = None")) for line in lines
     ]
     return [
-        re.sub(r"\bself\.", "", re.sub(r"(?<![\w.])device\(", "torch.device(", text)) for text in statements if text
+        re.sub(r"\bself\.", _PART, re.sub(r"(?<![\w.])device\(", "torch.device(", text)) for text in statements if text
     ]
 
 
@@ -154,7 +155,7 @@ def _as_function(name: str, module: Any) -> list[str]:
     graph = _renamed(module.graph)
     inner = [line for part_name, part in module.named_children() for line in _as_function(part_name, part)]
     inputs = ", ".join(node.name for node in graph.nodes if node.op == "placeholder")
-    return [f"def {name}({inputs}):", *(f"    {line}" for line in [*inner, *_statements(graph)])]
+    return [f"def {_PART}{name}({inputs}):", *(f"    {line}" for line in [*inner, *_statements(graph)])]
 
 
 def _layer_of(node: Any) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 from typing import Any, Callable, Iterator
@@ -183,7 +184,7 @@ def _settings_for_twin(own: dict[str, Any]) -> Iterator[None]:
     chosen = {key: value for key, value in own.items() if key == _CUDA_GRAPHS}
     own.update(dict.fromkeys(chosen, False))
     # A backward pass is compiled later, from what the context remembers of the buffers that it may overwrite.
-    context = TracingContext(TracingContext.get().fake_mode)
+    context = copy.copy(TracingContext.get())
     try:
         with config.patch({"fallback_random": True, _CUDA_GRAPHS: False}), tracing(context):
             yield

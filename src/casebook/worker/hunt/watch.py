@@ -127,8 +127,7 @@ class Watch(ScriptMode):
         tally["rough"], tally["same_kernel"] = list(self._checker.rough.values()), list(self._checker.same_kernel)
         if self._collectives.calls:
             tally["collectives"], tally["collectives_checked"] = self._collectives.calls, self._collectives.checked
-        # First, as each stands for work of any size.
-        tally["unchecked"][:0] = self._blind_spots.found()
+        tally["unchecked"] += self._blind_spots.found()
         for name in unwrapped_replacements() if final else ():
             tally["unchecked"].append({"op": name, "reason": _UNNOTICED, "calls": 0})
         return tally
