@@ -165,16 +165,19 @@ def overhead(options, _):
 
 
 def measured(command):
-    """Its seconds, the most that all its processes held at once, and what it printed. Shared pages count in each."""
+    """Of all its processes. A page that several of them share counts in each."""
     with tempfile.TemporaryFile("w+") as output:
-        started, peak = time.perf_counter(), 0
+        started, peak, busy = time.perf_counter(), 0, {}
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.DEVNULL)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(it.memory_info().rss for it in [process, *process.children(recursive=True)]))
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(it.memory_info().rss for it in family))
+                busy |= {it.pid: sum(it.cpu_times()[:2]) for it in family}
             time.sleep(0.03)
         output.seek(0)
-        return time.perf_counter() - started, peak, output.read()
+        seconds = time.perf_counter() - started
+        return {"seconds": seconds, "busy": sum(busy.values()), "peak": peak / 1e9, "printed": output.read()}
 
 
 def finetune(options, _):
@@ -185,12 +188,12 @@ def finetune(options, _):
         commands = [[*start, *flags.split()] for start in ([sys.executable, script], command)]
         plain, hunted = zip(*(map(measured, commands) for _ in range(options.repeats)), strict=True)
         cells = []
-        for index, unit, scale in ((0, "s", 1), (1, "GB", 1e9)):
-            alone, watched = (statistics.median(run[index] for run in runs) / scale for runs in (plain, hunted))
+        for key, unit in (("seconds", "s"), ("busy", "s"), ("peak", "GB")):
+            alone, watched = (statistics.median(run[key] for run in runs) for runs in (plain, hunted))
             cells.append(f"{alone:.3g} {unit}, {watched:.3g} {unit}: {watched / alone:.2f}x")
-        found = json.loads(hunted[-1][2])
+        found = json.loads(hunted[-1]["printed"])
         rows.append([f"`{flags}`", *cells, f"{found['distinct_checked']} of {found['distinct']}", len(found["faults"])])
-    table(["flags", "time: plain, hunted", "peak memory", "distinct calls checked", "alarms"], rows)
+    table(["flags", "time: plain, hunted", "CPU time", "peak memory", "distinct calls checked", "alarms"], rows)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,35 @@ def test_each_kind_is_named_with_its_operator_layer_and_line(check, kind, damage
     assert (status, "conv" in found["op"], found["layer"], found["location"]) == (1, True, "stem", "train.py:10")
 
 
+def test_compiled_graphs_in_threads_are_judged_and_timed_and_the_rest_is_named(check):
+    backend = """
+import time, torch
+from torch._dynamo.backends.common import aot_autograd
+
+def forward(graph, _):
+    return lambda *inputs: [result * {} for result in graph(*inputs)]
+def backward(graph, _):
+    return lambda *inputs: (time.sleep({}), graph(*inputs))[1]
+backend = aot_autograd(fw_compiler=forward, bw_compiler=backward)
+torch._dynamo.register_backend(lambda graph, inputs: backend(graph, inputs), name="mine")
+"""
+    script = """
+import _thread, threading, torch
+wave = torch.compile(lambda x: x.sin(), backend="mine")
+for _ in range(4):
+    thread = threading.Thread(target=lambda: wave(torch.ones(3, requires_grad=True)).sum().backward())
+    thread.start(), thread.join()
+_thread.start_new_thread(int, ())
+"""
+    status, answer = check(backend.format(1.05, 0.05), old=backend.format(1, 0), script=script)
+    found = {(it["kind"], it["op"], it["location"]) for it in answer["regressions"]}
+    assert status == 1 and found == {
+        ("wrong", "torch.compile(sin)", "train.py:3"),
+        ("slower", "torch.compile(sin).backward", "train.py:3"),
+    }
+    assert all(words in " ".join(answer["unchecked"]) for words in ("takes to compile", "The cost of a thread"))
+
+
 def test_other_rounding_is_no_alarm_and_what_was_not_checked_is_said(check):
     status, answer = check("import torch; torch.backends.mkldnn.enabled = False")
     assert (status, answer["regressions"]) == (0, [])

@@ -1,8 +1,6 @@
 """Scripts that use torch.compile. Most use a backend that writes no kernels, since Inductor takes long to start."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -23,7 +21,7 @@ BACKEND = """
 """
 
 MODEL = """
-    import torch, torch.utils.checkpoint
+    import copy, torch, torch.utils.checkpoint
     from torch import nn
 
     class Model(nn.Module):
@@ -41,14 +39,19 @@ MODEL = """
 """
 
 
-def test_healthy_graphs_are_checked_both_ways_and_keep_their_results(hunt, tmp_path):
-    source = """
+# The hunt's own work must change no number that the script computes or draws.
+HEALTHY = """
     for dtype, dynamic in ((torch.float32, False), (torch.bfloat16, True)):
         model = Model().to(dtype)
+        twin, rows = copy.deepcopy(model), torch.randn(64, 8, dtype=dtype)
         model.compile(backend="aot_eager", dynamic=dynamic)
-        for rows in (64, 64):
-            model(torch.randn(rows, 8, dtype=dtype)).square().mean().backward()
-        print("ends with", model.head.weight.grad.sum().item(), model.body[1].running_var.sum().item(), torch.rand(1))
+        ends = []
+        for each in (model, twin):
+            torch.manual_seed(1)
+            for _ in range(2):
+                each(rows).square().mean().backward()
+            ends.append([each.head.weight.grad, each.body[1].running_var, torch.rand(1)])
+        torch.testing.assert_close(*ends)
 
     @torch.compile(backend="aot_eager")
     def step(cache, window, scores):
@@ -59,15 +62,10 @@ def test_healthy_graphs_are_checked_both_ways_and_keep_their_results(hunt, tmp_p
     cache = torch.zeros(4, 9)
     with torch.inference_mode(), torch.autocast("cpu"):
         step(cache, cache[1:3], torch.randn(5, 9))
-    """
-    done = hunt(MODEL + source)
-    plain = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.found["faults"]) == (0, []) and plain.stdout and plain.stdout in done.stderr
-    graphs = [row for row in done.found["unchecked"] if "compile" in row["op"]]
-    assert len(graphs) == 2 and all("without dropout, and checked" in row["reason"] for row in graphs)
+"""
 
 
-def test_faults_in_compiled_code_are_narrowed_to_their_operators(hunt, python_with):
+def test_faults_in_compiled_code_are_narrowed_to_their_operators_and_healthy_graphs_pass(hunt, python_with):
     source = """
     torch.compile(Model(), backend="planted")(torch.randn(32, 8)).sum().backward()
 
@@ -79,17 +77,24 @@ def test_faults_in_compiled_code_are_narrowed_to_their_operators(hunt, python_wi
     tally(torch.zeros(9), torch.randn(9))
     torch.compile(lambda x: x.clamp_min(0), backend="planted")(torch.tensor([1.0, -1.0, float("nan")]))
     """
-    done = hunt(MODEL + source, python=python_with(BACKEND))
+    done = hunt(MODEL + HEALTHY + source, python=python_with(BACKEND))
+    assert done.found["script"]["ending"] == "finished" and "Backend compiler exception" not in done.stderr
+    graphs = [row for row in done.found["unchecked"] if "compile" in row["op"]]
+    assert len(graphs) == 2 and all("without dropout, and checked" in row["reason"] for row in graphs)
     gradient, written, lost = done.found["faults"]
     assert (gradient["op"], gradient["layer"]) == ("torch.compile(tanh).backward", "squash")
-    assert (gradient["location"], gradient["forward_location"]) == ("script.py:17", "script.py:12")
-    assert (written["compiled"], written["location"]) == (["cumsum"], "script.py:21")
+    assert (gradient["location"], gradient["forward_location"]) == ("script.py:39", "script.py:12")
+    assert (written["compiled"], written["location"]) == (["cumsum"], "script.py:43")
     assert lost["compiled"] == ["clamp_min"] and lost["tensors"] and not gradient["tensors"]
     assert done.returncode == 1 and all(fault["proven"] and fault["workarounds"] for fault in (gradient, written, lost))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-def test_inductors_own_kernels_are_judged(hunt):
+def test_inductors_own_kernels_are_judged(hunt, monkeypatch):
+    # These spare Inductor most of its start.
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     # torch 2.13 gets this gradient wrong. The script finds out for itself whether the installed release still does.
     source = """
         import torch

@@ -1,9 +1,6 @@
 """Scripts under torchrun, with gloo."""
 
 import json
-import os
-import subprocess
-import sys
 import textwrap
 
 import psutil
@@ -46,7 +43,7 @@ HEALTHY = """
 """
 
 # It stands for the library: it lies beneath DistributedDataParallel, which calls no Python function.
-BAD_ALL_REDUCE = """
+FAULTY = """
     import os, torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -60,6 +57,8 @@ BAD_ALL_REDUCE = """
             if "allreduce" in str(operator) and os.environ["RANK"] == "1":
                 out[1].wait()
                 args[0][0][16:] *= 1.001
+            if operator is torch.ops.aten.exp.default:
+                out[5:] = 0
             return out
 
     Planted().__enter__()
@@ -86,27 +85,28 @@ def test_healthy_collectives_are_checked_and_raise_no_alarm(hunt_ranks):
     }
 
 
-def test_a_bad_all_reduce_is_found_on_its_rank(hunt_ranks, python_with):
+def test_each_fault_is_told_once_with_its_ranks_and_so_is_the_rank_that_failed(hunt_ranks, python_with, tmp_path):
     source = """
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
         model(torch.randn(8, 4)).sum().backward()
+        torch.randn(9).exp()
+        real = dist.broadcast
+        dist.broadcast = lambda tensor: (real(tensor, 1), tensor[rank * 9 :].zero_())
+        dist.broadcast(torch.randn(9))
+        dist.barrier()
+        assert rank == 0, "no data"
+        dist.barrier()
     """
-    done = hunt_ranks(source, "train.py", "--nproc-per-node", "2", "--python", python_with(BAD_ALL_REDUCE))
-    assert done.returncode == 1 and "your line    train.py:6" in done.stdout and "4 of 20 values" in done.stdout
-    assert "Rank 0: no fault" in done.stdout and "Rank 1: a fault in c10d.allreduce_.default" in done.stdout
-
-
-def test_one_fault_on_every_rank_is_one_fault(hunt_ranks, faulty):
-    options = ["--json", "--nproc-per-node", "2", "--python", faulty("exp", "out[5:] = 0")]
-    (fault,) = json.loads(hunt_ranks("torch.randn(9, 2).exp()", "train.py", *options).stdout)["faults"]
-    assert fault["ranks"] == [0, 1] and fault["proven"]
-
-
-def test_the_rank_that_failed_first_is_named(hunt_ranks):
-    source = "assert rank == 0, 'no data'\ndist.all_reduce(torch.ones(2))"
-    done = hunt_ranks(source, "train.py", "--nproc-per-node", "2")
-    assert done.returncode == 2
-    assert "Rank 1: The script failed at train.py:5: AssertionError" in done.stderr.splitlines()[-1]
+    done = hunt_ranks(source, "train.py", "--nproc-per-node", "2", "--out", "found", "--python", python_with(FAULTY))
+    faults = {fault["op"]: fault for fault in json.loads((tmp_path / "found/hunt.json").read_text())["faults"]}
+    assert {name: (fault["ranks"], fault["location"]) for name, fault in faults.items()} == {
+        "c10d.allreduce_.default": ([1], "train.py:6"),
+        "aten.exp.default": ([0, 1], "train.py:7"),
+        "c10d.broadcast_.default": ([0], "train.py:10"),
+    }
+    assert done.returncode == 1 and "4 of 20 values" in done.stdout and faults["aten.exp.default"]["proven"]
+    assert "Rank 0: a fault in aten.exp.default, c10d.broadcast_.default." in done.stdout
+    assert "Rank 1: The script failed at train.py:12: AssertionError" in done.stdout
 
 
 def test_no_rank_outlives_a_hunt_that_is_stopped(hunt_ranks, tmp_path):
@@ -120,17 +120,3 @@ def test_no_rank_outlives_a_hunt_that_is_stopped(hunt_ranks, tmp_path):
     numbers = [int(path.name.removeprefix("process")) for path in tmp_path.glob("process*")]
     alive = [psutil.Process(number) for number in numbers if psutil.pid_exists(number)]
     assert len(numbers) == 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-
-
-def test_torchrun_may_start_the_hunt_and_a_replaced_collective_is_judged(tmp_path):
-    source = """
-        real = dist.all_reduce
-        dist.all_reduce = lambda tensor: (real(tensor), tensor[rank * 9 :].zero_())
-        dist.all_reduce(torch.randn(9))
-        time.sleep(rank * 99)  # until torchrun stops it, as the other hunt exits with 1
-    """
-    (tmp_path / "train.py").write_text(START + textwrap.dedent(source))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    command = [*torchrun, "-m", "casebook", "hunt", "train.py", "--device", "cpu", "--out", "found"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "1 fault found on rank 0" in done.stdout and os.listdir(tmp_path / "found") == ["rank0"]

@@ -1,7 +1,9 @@
 """Threads, modules, and the work that a hunt cannot see and must name."""
 
+import json
 import shlex
 import sys
+import textwrap
 
 import pytest
 
@@ -49,66 +51,58 @@ THREADS = """
 """
 
 
-def test_threads_that_write_each_others_inputs_raise_no_alarm(hunt):
-    done = hunt(THREADS)
-    assert (done.returncode, done.found["faults"]) == (0, []) and done.found["calls"] > 900
-
-
-def test_a_fault_in_a_thread_has_its_line_and_its_layer(hunt, python_with, tmp_path):
+def test_a_fault_in_a_thread_of_a_module_has_its_line_and_its_layer(casebook, python_with, tmp_path):
     source = """
-        import collections, torch
+        import collections, sys, torch
         from concurrent.futures import ThreadPoolExecutor
+        from . import ROWS
 
         model = torch.nn.Sequential(collections.OrderedDict(body=torch.nn.Linear(2, 2), squash=torch.nn.Tanh()))
         def predict():
-            return model(torch.randn(9, 2))
+            return model(torch.randn(ROWS, 2))
         ThreadPoolExecutor(1).submit(predict).result()
+        print(__name__, __spec__.name, sys.argv[1:])
     """
-    (fault,) = hunt(source, python=python_with(BAD_TANH)).found["faults"]
-    assert (fault["op"], fault["location"], fault["layer"]) == ("aten.tanh.default", "script.py:6", "squash")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/__init__.py").write_text("ROWS = 9\n")
+    (tmp_path / "project/train.py").write_text(textwrap.dedent(source).lstrip())
+    words = ["-m", "project.train", "--epochs", "1", "--python", python_with(BAD_TANH), "--out", "found"]
+    as_a_rank = {"TORCHELASTIC_RUN_ID": "none", "RANK": "3"}  # as when torchrun starts the hunt itself
+    done = casebook("hunt", *words, cwd=tmp_path, env=as_a_rank)
+    assert done.returncode == 1 and "__main__ project.train ['--epochs', '1']" in done.stdout
+    assert "layer        squash" in done.stdout and "1 fault found on rank 3" in done.stdout
+    (fault,) = json.loads((tmp_path / "found/rank3/hunt.json").read_text())["faults"]
+    assert (fault["op"], fault["location"], fault["layer"]) == ("aten.tanh.default", "project/train.py:7", "squash")
     assert fault["proven"] and "the layer `squash`" in (tmp_path / fault["report"]).read_text()
 
 
-def test_what_passes_through_no_operator_is_named(hunt, tmp_path):
+def test_racing_threads_raise_no_alarm_and_what_passes_through_no_operator_is_named(hunt, tmp_path):
     (tmp_path / "triton/runtime").mkdir(parents=True)
     (tmp_path / "triton/runtime/jit.py").write_text(
         "class JITFunction:\n    def __init__(self, fn): self.fn = fn\n    def run(self, *args, grid): pass\n"
     )
     source = """
-        import _thread, ctypes, subprocess, sys, torch
-        from triton.runtime.jit import JITFunction
+    import _thread, ctypes, subprocess, sys, torch
+    from triton.runtime.jit import JITFunction
 
-        @JITFunction
-        def fused_softmax(x): ...
+    @JITFunction
+    def fused_softmax(x): ...
 
-        kernels = torch.library.Library("mine", "DEF")
-        kernels.define("twice(Tensor x) -> Tensor")
-        kernels.impl("twice", lambda x: 2 * x, "CPU")
+    kernels = torch.library.Library("mine", "DEF")
+    kernels.define("twice(Tensor x) -> Tensor")
+    kernels.impl("twice", lambda x: 2 * x, "CPU")
 
-        fused_softmax.run(torch.ops.mine.twice(torch.ones(3)), grid=(1,))
-        torch.jit.CompilationUnit("def wave(x):\\n    return x.sin()\\n").wave(torch.ones(3))
-        ctypes.CDLL(torch._C.__file__)
-        _thread.start_new_thread(int, ())
-        subprocess.run([sys.executable, "-c", "import torch"])
+    fused_softmax.run(torch.ops.mine.twice(torch.ones(3)), grid=(1,))
+    torch.jit.CompilationUnit("def wave(x):\\n    return x.sin()\\n").wave(torch.ones(3))
+    ctypes.CDLL(torch._C.__file__)
+    _thread.start_new_thread(int, ())
+    subprocess.run([sys.executable, "-c", "import torch"])
     """
-    done = hunt(source)
+    done = hunt(THREADS + source)
     named = " ".join(row["op"] for row in done.found["unchecked"])
-    assert done.returncode == 0
+    assert done.returncode == 0 and done.found["calls"] > 900
     for name in ("Triton kernel fused_softmax", "mine.twice", "TorchScript", "the library _C", "_thread", "child proc"):
         assert name in named
-
-
-def test_a_module_runs_as_python_runs_it(casebook, faulty, tmp_path):
-    (tmp_path / "project").mkdir()
-    (tmp_path / "project/__init__.py").write_text("import torch\ntorch.randn(9, 2).exp()\n")
-    (tmp_path / "project/sizes.py").write_text("ROWS = 3\n")
-    (tmp_path / "project/train.py").write_text(
-        "import sys\nfrom . import sizes\nprint(__name__, __spec__.name, sizes.ROWS, sys.argv[1:])\n"
-    )
-    python = faulty("exp", "out[5:] = 0")
-    done = casebook("hunt", "-m", "project.train", "--epochs", "1", "--python", python, cwd=tmp_path)
-    assert done.returncode == 1 and "__main__ project.train 3 ['--epochs', '1']" in done.stdout
-    assert "your line    project/__init__.py:2" in done.stdout
 
 
 def test_a_stack_without_the_module_gets_its_package(casebook, tmp_path):
