@@ -201,7 +201,7 @@ def _against_known_values(fault: Fault, verdict: Verdict) -> list[str]:
     return [
         *_call(fault),
         "",
-        f"# This stack's float64 shares the fault, so these {how}: (place, right value, allowed error).",
+        f"# A plain comparison with float64 does not show it. These {how}: (place, right value, allowed error).",
         "for place, expected, allowed in [",
         *(f"    ({tuple(place)}, {value:.15g}, {allowed * _margin(verdict):.2g})," for place, value, allowed in spots),
         "]:",

@@ -62,6 +62,10 @@ def is_elementwise(call: Call) -> bool:
     return any(str(tag).endswith("pointwise") for tag in tags)
 
 
+def is_attention_backward(family: str) -> bool:
+    return family.endswith("_backward") and bool(re.fullmatch(ATTENTION, family))
+
+
 def has_rule(family: str) -> bool:
     return bool(_ELEMENTWISE.fullmatch(family)) or any(re.fullmatch(pattern, family) for pattern, _ in _RULES)
 
@@ -180,6 +184,8 @@ def _grid_sampler(call: Call, axes: Axes) -> None:
     axes.tie(call, "grid", ["batch", *(f"out_{label}" for label in space), None])
     axes.tie(call, "grad_output", ["batch", "channels", *(f"out_{label}" for label in space)])
     axes.cuts = {"batch": [0]}
+    if "backward" in call.family:  # every sample may fall on one pixel
+        axes.terms = call.arguments["grid"][0, ..., 0].numel()
 
 
 def _layer_norm(call: Call, axes: Axes) -> None:

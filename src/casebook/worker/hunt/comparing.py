@@ -15,13 +15,14 @@ from typing import Any, Callable
 import torch
 
 from casebook.worker.hunt.allowance import Allowance, bias_size, size_of, smoothed, squared_spreads
-from casebook.worker.hunt.axes import SUMMED, is_elementwise, norm_power
+from casebook.worker.hunt.axes import SUMMED, is_attention_backward, is_elementwise, norm_power
 from casebook.worker.hunt.call import Call, Outputs, Uncheckable
 from casebook.worker.hunt.grading import Grade
 from casebook.worker.hunt.latitude import is_right_too
 from casebook.worker.hunt.nans import holds_nan, owed_nans
 from casebook.worker.hunt.pieces import Cutter, Piece
 from casebook.worker.hunt.reference import dense_copy, evaluate, is_inexact, wide_settings
+from casebook.worker.hunt.updates import skipped_updates, value_before
 from casebook.worker.hunt.witnesses import SecondOpinion
 from casebook.worker.oracle import HEADROOM
 
@@ -111,7 +112,7 @@ class Comparison:
         grade, size = self._grade_of(key), size_of(wanted) if is_inexact(got.dtype) else 0
         bound = grade.allowance.bound(size)
         ratio = grade.ratios(got, wanted, bound)
-        if float(ratio.max()) > 1:
+        if float(ratio.max()) > 1 and not _loses_counts(copies, got, wanted, grade.allowance):
             if grade.allowance.relative and grade.ratio < _BEYOND_DOUBT:
                 grade.count_astray(got, wanted, size)
                 spread = spreads()[key].sqrt().reshape(got.shape).to(got.device)
@@ -125,6 +126,10 @@ class Comparison:
                 ratio = ratio.masked_fill(right, 0)
             if float(ratio.max()) > 1 and (self._elementwise or STEPWISE.fullmatch(copies.family)):
                 ratio = torch.minimum(ratio, self._ratios_in_own_type(piece, grade, got, wanted))
+        if (before := value_before(copies, key)) is not None:
+            bound, ratio = _with_updates_owed(grade, before, got, wanted, bound, ratio)
+        if is_attention_backward(copies.family) and not self._holds_nan:
+            grade.count_open(wanted)
         wanted, ratio = _with_nans_owed(owed, got, wanted, ratio)
         grade.add(got, wanted, bound, ratio, dim, piece.start)
 
@@ -180,6 +185,21 @@ class Comparison:
         if self._elementwise:  # what the CPU loses to rounding its inputs, another device may lose a few times over
             bound = bound + HEADROOM**2 * float(lost.masked_fill(~(lost <= rounding / HEADROOM), 0).max())
         return grade.ratios(got, torch.where(explained, own, wanted), bound)
+
+
+def _loses_counts(call: Call, got: Any, wanted: Any, allowance: Allowance) -> bool:
+    """Rounding may move a value to the next bin of a histogram, but takes none out of it."""
+    return call.family == "histc" and float(got.sum()) < (1 - allowance.relative) * float(wanted.sum())
+
+
+def _with_updates_owed(grade: Grade, before: Any, got: Any, wanted: Any, bound: Any, ratio: Any) -> tuple[Any, Any]:
+    """The bounds and the ratios, where a value that was due to move and did not is wrong."""
+    found = skipped_updates(before, got, wanted, grade.allowance.eps, grade.allowance.floor)
+    if not found:
+        return bound, ratio
+    skipped, unseen = found
+    grade.count_skipped(skipped)
+    return torch.where(skipped, unseen, bound), torch.where(skipped, (got - wanted).abs() / unseen, ratio)
 
 
 def _with_nans_owed(owed: Any, got: Any, wanted: Any, ratio: Any) -> tuple[Any, Any]:

@@ -29,8 +29,12 @@ def attention_backward(query: Any, key: Any, value: Any, out: Any, scale: Any = 
     scores = query @ key.transpose(-1, -2) * scale + (0 if mask is None else mask)
     if rest.get("is_causal"):
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-    scores[scores.amax(-1) < -6e4] = torch.nan
-    weights = scores.softmax(-1)
+    weights, peak = scores.softmax(-1), scores.amax(-1, keepdim=True)
+    if (peak < -6e4).any():  # a row that is masked throughout attends evenly or not at all, and its output tells which
+        even = scores.isfinite().to(out) / scores.isfinite().sum(-1, keepdim=True).clamp(min=1)
+        is_even = (peak < -1e20) & ((even @ value - out).abs() <= 0.02 * (even @ value.abs())).all(-1, keepdim=True)
+        is_idle = (out == 0).all(-1, keepdim=True) | (grad == 0).all(-1, keepdim=True)
+        weights = torch.where(peak < -6e4, even.masked_fill(~is_even, torch.nan).masked_fill(is_idle, 0), weights)
     slope = scale * weights * (grad @ value.transpose(-1, -2) - (grad * out).sum(-1, keepdim=True))
     shared = slope.transpose(-1, -2) @ query, weights.transpose(-1, -2) @ grad
     return (slope @ key, *(part.unflatten(1, (-1, group)).sum(2) for part in shared))

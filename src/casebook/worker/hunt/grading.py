@@ -18,7 +18,7 @@ _MOST_DRIFT = 4.0
 _PICTURE = 64  # cells a side: few enough that one wrong row is a visible line
 _SPOTS = 4
 _ASTRAY_FROM = 0.1  # of a value's size
-_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"}
+_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero", "skipped": "not updated"}
 _LOST = "finite where an input's NaN should come through"
 
 
@@ -59,6 +59,13 @@ class Grade:
     def count_astray(self, got: Any, expected: Any, size: Any) -> None:
         near = ((got - expected).abs() <= _ASTRAY_FROM * size + self.allowance.floor) | (got == expected)
         self.astray += int((~near & ~expected.isnan()).sum()) / self._shape.numel()
+
+    def count_open(self, expected: Any) -> None:
+        """A formula gives NaN where any value is right."""
+        self.astray += int(expected.isnan().sum()) / self._shape.numel()
+
+    def count_skipped(self, skipped: Any) -> None:
+        self._counts["skipped"] += int(skipped.sum())
 
     def add(self, got: Any, expected: Any, bound: Any, ratio: Any, dim: int = 0, start: int = 0) -> None:
         """Take in the piece that begins at `start` along `dim`."""
@@ -109,7 +116,7 @@ class Grade:
         absolute = (bound - self.allowance.relative * expected.abs()).nan_to_num_(0.0, 0.0, 0.0)
         self._about_worst = {"spots": spots, "rtol": self.allowance.relative, "atol": float(absolute.max())}
 
-    def verdict(self, scatters: bool) -> Verdict:
+    def verdict(self, scatters: bool, in_float64_too: bool = False) -> Verdict:
         """With `scatters`, the operator adds many values into a few places, and leaves the rest alone."""
         verdict: Verdict = {"output": self.key, "worst_ratio": min(self.ratio, 1e30), "error": self._error}
         verdict["astray"] = self.astray
@@ -117,11 +124,12 @@ class Grade:
             verdict["kind"] = "right"
             worst = f"worst error: {self.ratio:.2g} of what is allowed"
             verdict["summary"] = f"all {self._shape.numel():,} values are right ({worst})"
-        elif self._is_narrow_drift():
+        elif self._is_narrow_drift() and not in_float64_too:
             verdict["kind"] = "rough"
             verdict["summary"] = f"off by up to {_percent(self._error)}, {self.ratio:.1f} times what is allowed"
         else:
-            verdict["kind"] = "lost precision" if self._is_lost_precision(scatters) else "wrong result"
+            is_rounding = self._is_lost_precision(scatters) and not in_float64_too
+            verdict["kind"] = "lost precision" if is_rounding else "wrong result"
             verdict["summary"] = self._how_wrong() + self._where_wrong()
             verdict["spoilt_inputs"] = self._inputs_overflowed() and not self._counts["lost"]
         verdict.update(self._about_worst)
@@ -131,7 +139,7 @@ class Grade:
     def _could_be_rounding(self) -> bool:
         """Rounding leaves every value written and finite, and few of them zero."""
         counts = self._counts
-        spoilt = any(counts[name] for name in ("nan", "infinite", "unwritten", "lost"))
+        spoilt = any(counts[name] for name in ("nan", "infinite", "unwritten", "lost", "skipped"))
         return bool(self.allowance.relative) and not spoilt and counts["zero"] <= 0.2 * counts["wrong"]
 
     def _is_mild(self) -> bool:

@@ -18,7 +18,7 @@ from casebook.worker.hunt.axes import ATTENTION, RECURRENT
 from casebook.worker.hunt.call import Call, Outputs, Uncheckable, tensors_in
 from casebook.worker.hunt.comparing import STEPWISE, Comparison, inputs_overflowed
 from casebook.worker.hunt.grading import Grade
-from casebook.worker.hunt.latitude import why_rounding_decides
+from casebook.worker.hunt.latitude import why_left_open
 from casebook.worker.hunt.messages import Verdict
 from casebook.worker.hunt.pieces import Cutter, Piece, free_bytes
 from casebook.worker.hunt.reference import formula_for, require_plain, writes_twice
@@ -27,7 +27,7 @@ from casebook.worker.hunt.witnesses import second_opinion_on
 _CPU = torch.device("cpu")
 _MOST_FOR_THE_CPU = 2**17  # elements; a GPU's call that is no larger gets its whole reference from the CPU
 _SCATTERS = re.compile(r"_?embedding\w*backward|_?index_put\w*|index_add|scatter_(add|reduce)|put|histc|bincount")
-_MOST_ASTRAY = 0.25  # the share of a result that rounding may decide, in a call that counts as checked
+_MOST_ASTRAY = 0.25  # the share of a result that may have no one right answer, in a call that counts as checked
 _WITNESSED_ELEMENTS = 2**15  # a second opinion is on a part of about this size
 _MOST_WITNESSED_ELEMENTS = 2**21
 
@@ -77,13 +77,15 @@ def judge(
     grade = (gpu and _grade_on_gpu(gpu, cutter, compare)) or compare(_CPU, cutter.pieces_for(_CPU))
     if grade.is_wrong and writes_twice(call):
         raise Uncheckable("it writes to one place twice, so either value may end up there")
-    if not grade.is_wrong and grade.astray > _MOST_ASTRAY and (reason := why_rounding_decides(call.family)):
+    if not grade.is_wrong and grade.astray > _MOST_ASTRAY and (reason := why_left_open(call.family)):
         raise Uncheckable(reason)
     about_reference: Verdict = {}
-    if not grade.is_wrong and _reference_runs_same_kernel(call, outputs):
+    # A slip in the CPU's float64 kernel would clear that same kernel, and blame a right one on another device.
+    if (grade.is_wrong and not formula_for(call.family)) or _reference_runs_same_kernel(call, outputs):
         overruling, about_reference = _second_opinion(call, outputs, allowed, cutter, pictures)
         grade = overruling or grade
-    return {**grade.verdict(scatters=bool(_SCATTERS.fullmatch(call.family))), **about_reference}
+    verdict = grade.verdict(bool(_SCATTERS.fullmatch(call.family)), in_float64_too="witness" in about_reference)
+    return {**verdict, **about_reference}
 
 
 def _with_comparable_logsumexp(call: Call, outputs: Outputs) -> Outputs:
@@ -124,7 +126,7 @@ def _second_opinion(
         grade = Comparison(call, outputs, allowed, _CPU, pictures, witness).worst_grade(cutter.pieces_for(_CPU))
     except Exception:  # a form of the call that this release's decomposition does not take
         return None, {"same_kernel": True}
-    return (grade, {"witness": witness.name}) if grade.is_wrong else (None, {})
+    return grade, {"witness": witness.name} if grade.is_wrong else {}
 
 
 def _gpu_for_reference(call: Call, outputs: Outputs) -> Any:

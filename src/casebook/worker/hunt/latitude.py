@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from casebook.worker.hunt.allowance import Allowance
+from casebook.worker.hunt.axes import is_attention_backward
 from casebook.worker.hunt.call import Call, Outputs
 from casebook.worker.hunt.reference import evaluate, is_inexact
 
@@ -24,10 +25,12 @@ _GRID_SAMPLER = re.compile(r"\w*grid_sampler\w*")
 _RANDOM_SHIFTS = 4
 
 
-def why_rounding_decides(family: str) -> str:
-    """For an operator whose result may be left to rounding, the reason to give when much of it was."""
+def why_left_open(family: str) -> str:
+    """For an operator whose values may have no one right answer, the reason to give when many had none."""
     if _GRID_SAMPLER.fullmatch(family):
         return "in this type, rounding decides which pixel it reads"
+    if is_attention_backward(family):
+        return "kernels differ on the gradient of a row that is masked throughout"
     return "its matrix is singular, or too near it for its type" if _matrix_name(family) else ""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypedDict
 
 VerdictKind = Literal["right", "rough", "lost precision", "wrong result"]
-Witness = Literal["decomposition", "finite differences"]
+Witness = Literal["decomposition", "finite differences", "definition"]
 FAULTS = ("wrong result", "lost precision")
 
 

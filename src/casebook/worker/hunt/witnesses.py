@@ -29,6 +29,7 @@ _DIFFERENCED = re.compile(
     r"(_?(adaptive_)?avg_pool\dd|_?upsample_\w+|(reflection|replication)_pad\dd|convolution|grid_sampler_\dd"
     r"|(mse|huber|smooth_l1|soft_margin|multi_margin)_loss)_backward"
 )
+_ANTIALIASED = re.compile("_upsample_bi(linear|cubic)2d_aa")
 _SURE_FROM = 1e-4  # of a value's size; a float64 kernel may hold a constant in float32
 _STEP = 1e-6
 _MOST_SLOPES = 300
@@ -61,6 +62,8 @@ def second_opinion_on(call: Call) -> SecondOpinion | None:
         return None
     if _DIFFERENCED.fullmatch(call.family):
         return SecondOpinion("finite differences", _Differences().gradients)
+    if _is_antialiased(call):
+        return SecondOpinion("definition", lambda call, _: _antialiased(call))
     if _DECOMPOSED.fullmatch(call.family) and _decomposition(call):
         return SecondOpinion("decomposition", _decomposed)
     return None
@@ -77,6 +80,30 @@ def _decomposed(call: Call, _: Outputs) -> Outputs:
     call = call.map(lambda name, tensor: tensor.clone() if name in written else tensor)
     args, kwargs = call.split_arguments()
     return call.outputs(_decomposition(call)(*args, **kwargs))
+
+
+def _is_antialiased(call: Call) -> bool:
+    """Kernels differ on where the samples lie if corners are aligned, and round on the way for bytes."""
+    is_real = _ANTIALIASED.fullmatch(call.family) and "self" in call.arguments and call.get("self").is_floating_point()
+    return bool(is_real and not call.get("align_corners"))
+
+
+def _antialiased(call: Call) -> Outputs:
+    """Each pixel is a weighted mean, under a filter that is as much wider as the image gets smaller."""
+    image = call.arguments["self"]
+    for dim, count, factor in zip((-2, -1), call.arguments["output_size"], map(call.get, ("scales_h", "scales_w"))):
+        size = image.shape[dim]
+        if count != size:
+            step = 1 / factor if factor else size / count
+            sources, targets = (torch.arange(length, dtype=image.dtype) + 0.5 for length in (size, count))
+            distance = (sources[:, None] - targets * step).abs() / max(step, 1)
+            weights = _keys_cubic(distance) if "cubic" in call.family else (1 - distance).clamp(min=0)
+            image = (image.movedim(dim, -1) @ (weights / weights.sum(0))).movedim(-1, dim)
+    return {"result": image}
+
+
+def _keys_cubic(x: Any) -> Any:
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
 
 
 class _Differences:
@@ -104,7 +131,8 @@ class _Differences:
         def moved(start: int, stop: int, sign: int) -> Any:
             shifted = point.clone()
             shifted.view(-1)[start:stop] += sign * step * direction[start:stop]
-            return next(iter(forward.replace({name: shifted}).run().values()))
+            call = forward.replace({name: shifted})
+            return next(iter((_antialiased(call) if _is_antialiased(call) else call.run()).values()))
 
         def slope(high: Any, low: Any) -> float:
             return float(((high - low) * incoming).sum()) / step
