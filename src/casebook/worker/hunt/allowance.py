@@ -31,7 +31,7 @@ _LEAST_TERMS = 256
 # And no more than a sum of this many: a longer reduction should be a tree, whose error hardly grows.
 _MOST_TERMS = 2**16
 _LONGEST_STRICT_PRODUCT = 8192  # a longer sum, as over a vocabulary, may be split into very many narrow parts
-_BICUBIC = 2  # its weights are polynomials whose terms cancel
+BICUBIC = 2  # its weights are polynomials whose terms cancel
 _NUDGE = 2.0**-22
 _NUDGES = 4
 
@@ -83,7 +83,7 @@ def _allowance(call: Call, output: Any, terms: int) -> Allowance:
     is_product = bool(_MATRIX_PRODUCT.fullmatch(call.family)) and not _sums_in_fp16(output)
     is_narrow_convolution = bool(_CONVOLUTION.fullmatch(call.family)) and narrow
     steps = 8 if _COMPOUND.fullmatch(call.family) else 2 if re.fullmatch(ATTENTION, call.family) else 1
-    if call.get("interpolation_mode") == _BICUBIC:
+    if call.get("interpolation_mode") == BICUBIC:
         steps = 8
     if re.fullmatch(RECURRENT, call.family):  # in full fp32, the libraries' quick tanh and sigmoid show
         steps = 2 if narrow or dropped else 8

@@ -409,7 +409,7 @@ _RULES: list[tuple[str, Callable[[Call, Axes], None]]] = [
     (PRODUCTS, _product),
     ("linear", _linear),
     (r"_?convolution(_backward)?|conv(_transpose)?\dd", _convolution),
-    (r"_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?(_backward)?|upsample_[a-z]+\dd", _pooling),
+    (r"_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?(_backward)?|_?upsample_[a-z_]+\dd(_aa)?", _pooling),
     (r"(native_|_fused_)?(layer|rms)_norm(_backward)?", _layer_norm),
     (r"(_?native_|cudnn_|miopen_)?batch_norm(_backward|_legit\w*)?", _batch_norm),
     (r"native_group_norm(_backward)?", _group_norm),

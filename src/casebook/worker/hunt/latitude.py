@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from casebook.worker.hunt.allowance import Allowance
+from casebook.worker.hunt.allowance import BICUBIC, Allowance
 from casebook.worker.hunt.axes import is_attention_backward
 from casebook.worker.hunt.call import Call, Outputs
 from casebook.worker.hunt.reference import evaluate, is_inexact
@@ -47,7 +47,10 @@ def is_right_too(copies: Call, key: str, got: Any, expected: Outputs, allowance:
         rounding = allowance.relative / 32 * (first[..., :, None] + second[..., None, :])
         return (got * got.abs() - wanted.square()).abs() <= rounding
     if _GRID_SAMPLER.fullmatch(copies.family):
-        return (got - wanted).abs() <= 2 * _reach_of_rounded_positions(copies, key, wanted, allowance.eps)
+        reach = 2 * _reach_of_rounded_positions(copies, key, wanted, allowance.eps)
+        if key == "result[1]" and copies.get("interpolation_mode") == BICUBIC:
+            reach = reach + allowance.eps * _terms_of_cubic_slopes(copies).to(got.device)
+        return (got - wanted).abs() <= reach
     if name := _matrix_name(copies.family):
         return _has_no_answer(copies, copies.arguments[name], got, wanted, allowance.eps)
     return None
@@ -82,6 +85,13 @@ def _reach_of_rounded_positions(copies: Call, key: str, wanted: Any, eps: float)
         moved = evaluate(copies.replace({"grid": grid + signs * eps * (1 + grid.abs())}))[key]
         reach = torch.maximum(reach, (moved.to(wanted.device) - wanted).abs())
     return reach
+
+
+def _terms_of_cubic_slopes(copies: Call) -> Any:
+    """The size of the sixteen terms in a grid's gradient. They cancel where the image is flat, as past its border."""
+    image, incoming = copies.arguments["input"], copies.arguments["grad_output"]
+    peaks = (incoming.abs() * image.abs().amax((2, 3), keepdim=True)).sum(1)
+    return 16 * peaks[..., None] * peaks.new_tensor([image.shape[3], image.shape[2]]) / 2
 
 
 def _matrix_name(family: str) -> str:

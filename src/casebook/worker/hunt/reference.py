@@ -24,7 +24,7 @@ _DRAWS = re.compile(
     r"|rrelu\w*|_standard_gamma|_sample_dirichlet|(feature_)?(alpha_)?dropout|_fused_dropout"
 )
 _AMBIGUOUS = re.compile(
-    r"_?(linalg_)?(svd|eig|eigh|eigvals|qr|lu\w*|ldl\w*|lstsq|pinv|matrix_rank)|geqrf|symeig|mode|argsort|_?unique\w*"
+    r"_?(linalg_)?(svd|eig|eigh|eigvals|qr|lu(?!_solve)\w*|ldl\w*|lstsq|pinv|matrix_rank)|geqrf|symeig|mode|argsort|_?unique\w*"
 )
 _SCALING = re.compile(r"_amp_\w+|_?fake_quantize\w*|_?quantize\w*|_scaled_mm\w*|_fused_moving_avg\w*")
 # The rest of their results are workspace, which differs from one device to the next.
