@@ -62,6 +62,10 @@ def is_elementwise(call: Call) -> bool:
     return any(str(tag).endswith("pointwise") for tag in tags)
 
 
+def is_attention_backward(family: str) -> bool:
+    return family.endswith("_backward") and bool(re.fullmatch(ATTENTION, family))
+
+
 def has_rule(family: str) -> bool:
     return bool(_ELEMENTWISE.fullmatch(family)) or any(re.fullmatch(pattern, family) for pattern, _ in _RULES)
 
@@ -180,6 +184,8 @@ def _grid_sampler(call: Call, axes: Axes) -> None:
     axes.tie(call, "grid", ["batch", *(f"out_{label}" for label in space), None])
     axes.tie(call, "grad_output", ["batch", "channels", *(f"out_{label}" for label in space)])
     axes.cuts = {"batch": [0]}
+    if "backward" in call.family:  # every sample may fall on one pixel
+        axes.terms = call.arguments["grid"][0, ..., 0].numel()
 
 
 def _layer_norm(call: Call, axes: Axes) -> None:
@@ -403,7 +409,7 @@ _RULES: list[tuple[str, Callable[[Call, Axes], None]]] = [
     (PRODUCTS, _product),
     ("linear", _linear),
     (r"_?convolution(_backward)?|conv(_transpose)?\dd", _convolution),
-    (r"_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?(_backward)?|upsample_[a-z]+\dd", _pooling),
+    (r"_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?(_backward)?|_?upsample_[a-z_]+\dd(_aa)?", _pooling),
     (r"(native_|_fused_)?(layer|rms)_norm(_backward)?", _layer_norm),
     (r"(_?native_|cudnn_|miopen_)?batch_norm(_backward|_legit\w*)?", _batch_norm),
     (r"native_group_norm(_backward)?", _group_norm),
