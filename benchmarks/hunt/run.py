@@ -24,6 +24,7 @@ HERE = Path(__file__).resolve().parent
 MODELS = {"resnet": "ResNet-18", "gpt2": "GPT-2", "vit": "ViT"}
 PRECISIONS = ["float32", "float16", "bfloat16", "autocast-float16", "autocast-bfloat16"]
 REAL = {"cpu": ["norm", "embedding", "compiled_pooling"], "cuda": ["pooling", "layer_norm", "full_hd"]}
+REAL["cpu"] += ["attention_nan", "group_norm", "segment_loss", "tag_bags", "fused_sgd", "antialias", "masked_rows"]
 FINETUNINGS = ["--steps 6", "--steps 6 --adam fused", "--steps 6 --ragged"]
 
 

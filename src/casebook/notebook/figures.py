@@ -57,6 +57,8 @@ def draw_diff(result: DiffPictures) -> Figure:
     for panel, image, title in zip(axes, (picture, reference), ("Result", "Reference"), strict=False):
         panel.imshow(np.nan_to_num(image).clip(0, 1) if is_photo else image, **common, **scale)
         panel.set_title(title)
+        if image.size == 1:  # one colour says nothing
+            panel.text(0.5, 0.5, f"{image.item():.7g}", ha="center", transform=panel.transAxes, backgroundcolor="white")
     largest = float(np.max(difference, where=np.isfinite(difference), initial=0))
     axes[2].set_title(
         f"Difference (up to {largest:.2g})" if np.isfinite(difference).all() else "Difference (not finite)"
