@@ -17,7 +17,9 @@ from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios
 _MOST_DRIFT = 4.0
 _PICTURE = 64  # cells a side: few enough that one wrong row is a visible line
 _SPOTS = 4
-_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero"}
+_ASTRAY_FROM = 0.1  # of a value's size
+_CLASSES = {"nan": "NaN", "infinite": "infinite", "unwritten": "unwritten", "zero": "zero", "skipped": "not updated"}
+_LOST = "finite where an input's NaN should come through"
 
 
 class Grade:
@@ -28,6 +30,7 @@ class Grade:
         self._shape, self._inputs_overflowed = output.shape, inputs_overflowed
         self.ratio = 0.0  # the largest error over its bound
         self.worst_place: list[int] = []
+        self.astray = 0.0  # the share of values that are far from the reference, whatever excuses them
         self._error = 0.0
         self._about_worst: Verdict = {}
         self._counts: Counter[str] = Counter()
@@ -53,6 +56,17 @@ class Grade:
             ratio.masked_fill_(undefined, 0)
         return ratio
 
+    def count_astray(self, got: Any, expected: Any, size: Any) -> None:
+        near = ((got - expected).abs() <= _ASTRAY_FROM * size + self.allowance.floor) | (got == expected)
+        self.astray += int((~near & ~expected.isnan()).sum()) / self._shape.numel()
+
+    def count_open(self, expected: Any) -> None:
+        """A formula gives NaN where any value is right."""
+        self.astray += int(expected.isnan().sum()) / self._shape.numel()
+
+    def count_skipped(self, skipped: Any) -> None:
+        self._counts["skipped"] += int(skipped.sum())
+
     def add(self, got: Any, expected: Any, bound: Any, ratio: Any, dim: int = 0, start: int = 0) -> None:
         """Take in the piece that begins at `start` along `dim`."""
         peak = float(ratio.max())
@@ -73,6 +87,7 @@ class Grade:
         masks = {
             "loose": loose,
             "nonzero": expected != 0,
+            "lost": wrong & expected.isnan(),
             "shrunk": wrong & (error < expected.abs()) & (got.abs() < expected.abs()),
             "gross": wrong & (relative > 0.5),
         }
@@ -101,19 +116,22 @@ class Grade:
         absolute = (bound - self.allowance.relative * expected.abs()).nan_to_num_(0.0, 0.0, 0.0)
         self._about_worst = {"spots": spots, "rtol": self.allowance.relative, "atol": float(absolute.max())}
 
-    def verdict(self, scatters: bool) -> Verdict:
+    def verdict(self, scatters: bool, in_float64_too: bool = False) -> Verdict:
         """With `scatters`, the operator adds many values into a few places, and leaves the rest alone."""
         verdict: Verdict = {"output": self.key, "worst_ratio": min(self.ratio, 1e30), "error": self._error}
+        verdict["astray"] = self.astray
         if not self.is_wrong:
             verdict["kind"] = "right"
             worst = f"worst error: {self.ratio:.2g} of what is allowed"
             verdict["summary"] = f"all {self._shape.numel():,} values are right ({worst})"
-        elif self._is_narrow_drift():
+        elif self._is_narrow_drift() and not in_float64_too:
             verdict["kind"] = "rough"
             verdict["summary"] = f"off by up to {_percent(self._error)}, {self.ratio:.1f} times what is allowed"
         else:
-            verdict["kind"] = "lost precision" if self._is_lost_precision(scatters) else "wrong result"
+            is_rounding = self._is_lost_precision(scatters) and not in_float64_too
+            verdict["kind"] = "lost precision" if is_rounding else "wrong result"
             verdict["summary"] = self._how_wrong() + self._where_wrong()
+            verdict["spoilt_inputs"] = self._inputs_overflowed() and not self._counts["lost"]
         verdict.update(self._about_worst)
         verdict.update(self._sketch.pictures() if self._sketch else {})
         return verdict
@@ -121,8 +139,8 @@ class Grade:
     def _could_be_rounding(self) -> bool:
         """Rounding leaves every value written and finite, and few of them zero."""
         counts = self._counts
-        spoilt = counts["nan"] or counts["infinite"] or counts["unwritten"] or counts["zero"] > 0.2 * counts["wrong"]
-        return bool(self.allowance.relative) and not spoilt
+        spoilt = any(counts[name] for name in ("nan", "infinite", "unwritten", "lost", "skipped"))
+        return bool(self.allowance.relative) and not spoilt and counts["zero"] <= 0.2 * counts["wrong"]
 
     def _is_mild(self) -> bool:
         return self._counts["gross"] <= 0.05 * self._counts["loose"]
@@ -141,7 +159,9 @@ class Grade:
         counts, total = self._counts, self._shape.numel()
         parts = [f"{counts['wrong']:,} of {total:,} values are wrong" if total > 1 else "the value is wrong"]
         parts += [f"by up to {_percent(self._error)}"] if self._error else []
-        parts += [f"{counts[name]:,} of them {word}" for name, word in _CLASSES.items() if counts[name]]
+        classes = {"lost": _LOST} if counts["lost"] == counts["wrong"] else {**_CLASSES, "lost": _LOST}
+        for name, word in classes.items():
+            parts += [f"{counts[name]:,} of them {word}" if total > 1 else f"and is {word}"] if counts[name] else []
         return ", ".join(parts)
 
     def _where_wrong(self) -> str:
@@ -166,7 +186,7 @@ class _Sketch:
 
     def add(self, got: Any, expected: Any, ratio: Any, dim: int, is_worst: bool) -> None:
         parts = [(part.abs() if part.is_complex() else part).double() for part in (got, expected, ratio)]
-        parts[2] = (parts[0] - parts[1]).abs().masked_fill_(ratio == 0, 0)
+        parts.insert(2, (parts[0] - parts[1]).abs().masked_fill_(ratio == 0, 0))
         if got.dim() > 3:  # a stack of images: show the worst one
             if self._strips and not is_worst:
                 return
@@ -180,8 +200,9 @@ class _Sketch:
                 parts = [part.reshape(-1, got.shape[-1]).T for part in parts]
         size = min(len(parts[0]), math.ceil(_PICTURE * share)), min(parts[0].shape[1], _PICTURE)
         picks = [torch.arange(count, device=got.device) * n // count for count, n in zip(size, parts[0].shape)]
-        peaks = torch.nn.functional.adaptive_max_pool2d(parts[2][None], size)[0]
-        self._strips.append([part.float().cpu() for part in (*(p[picks[0]][:, picks[1]] for p in parts[:2]), peaks)])
+        peaks = [torch.nn.functional.adaptive_max_pool2d(part[None], size)[0] for part in parts[2:]]
+        shown = [*(part[picks[0]][:, picks[1]] for part in parts[:2]), peaks[0], peaks[1].clamp(max=1e30)]
+        self._strips.append([part.float().cpu() for part in shown])
         self._across = got.dim() in (2, 3) and dim == got.dim() - 1
 
     def pictures(self) -> Verdict:
@@ -191,8 +212,8 @@ class _Sketch:
             extent = [shape[-1], shape[-2]]
         else:
             extent = [shape[-1], math.prod(shape[:-1])] if len(shape) > 1 else [1, self._shape.numel()]
-        picture, reference, difference = ((image.T if self._across else image).tolist() for image in images)
-        return {"picture": picture, "reference": reference, "difference": difference, "extent": extent}
+        got, reference, difference, excess = ((image.T if self._across else image).tolist() for image in images)
+        return {"picture": got, "reference": reference, "difference": difference, "excess": excess, "extent": extent}
 
 
 def _unravel(flat: int, shape: Any, dim: int = 0, start: int = 0) -> list[int]:

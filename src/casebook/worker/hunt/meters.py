@@ -7,13 +7,18 @@ import ctypes
 import functools
 import os
 import re
+import threading
 import time
-from typing import Any, Callable, Tuple
+from typing import Any, Callable, Iterator, Tuple
+from weakref import WeakSet
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from casebook.worker.hunt.blind_spots import BlindSpots
 from casebook.worker.hunt.call import Call, tensors_in
+from casebook.worker.hunt.graph_capture import operators_in
+from casebook.worker.hunt.graph_source import graph_name
+from casebook.worker.hunt.hooks import ScriptMode, entered, follow_threads, is_being_compiled, wrap_compiled_graphs
 from casebook.worker.hunt.messages import Reading, Readings, Site
 from casebook.worker.hunt.places import Places
 from casebook.worker.hunt.replacements import wrap_replacements
@@ -22,68 +27,106 @@ from casebook.worker.hunt.replacements import wrap_replacements
 _SECONDS_OF_REPEATS = 20.0
 _EXTRA_CALLS, _SECONDS_FOR_EXTRA_CALLS = 3, 0.3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_COMPILING = "The time that torch.compile takes to compile: only the calls of its graphs were timed."
+_CALLED_ONCE = "The time of {}: the script calls it only once, so there is no warm call."
 
 _Key = Tuple[Site, str, Any]
 
 
-class Meter(TorchDispatchMode):
+class _ThreadState(threading.local):
+    paused = False
+    site = Site("", "", "", False)
+
+
+class Meter(ScriptMode):
     """A *step* is a move from one site to another. Stacks that run other operators still take the same steps."""
 
-    supports_higher_order_operators = True
-
-    def __init__(self, script: str, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
+    def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
         super().__init__()
-        self._places, self._most_steps, self._stop = Places(script), most_steps, stop
+        self._places, self._most_steps, self._stop = places, most_steps, stop
         self._readings: dict[_Key, Reading] = {}
-        self._steps, self._site, self._last_novelty = 0, Site("", "", "", False), time.monotonic()
-        self.paused = False
+        self._steps, self._last_novelty = 0, time.monotonic()
+        self._thread, self._blind_spots = _ThreadState(), BlindSpots()
+        self._graphs: dict[str, None] = {}  # by name
+        self._backward_passes: WeakSet[type] = WeakSet()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
+    def beneath_script(self) -> Any:
+        """What a replaced function or a compiled graph costs may lie outside its operators, so it is measured whole."""
+        wrap_replacements(self._measured)
+        wrap_compiled_graphs(self, self._measured_graph)
+        self._blind_spots.look_out()
+        follow_threads(lambda: entered(self))
+        return entered(self)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arrived = time.perf_counter()
         self._places.note_forward()
         return self._meet(str(operator), operator, args, kwargs or {}, arrived)
 
-    def measure_replaced_functions(self) -> None:
-        """What such a function costs may lie outside its operators, so it is measured whole."""
+    def _measured(self, name: str, function: Any) -> Any:
+        @functools.wraps(function)
+        def measured(*args: Any, **kwargs: Any) -> Any:
+            if is_being_compiled():
+                return function(*args, **kwargs)
+            return self._meet(name, function, args, kwargs, time.perf_counter())
 
-        def wrap(name: str, function: Any) -> Any:
-            @functools.wraps(function)
-            def measured(*args: Any, **kwargs: Any) -> Any:
-                return self._meet(name, function, args, kwargs, time.perf_counter())
+        return measured
 
-            return measured
+    def _measured_graph(self, module: Any, backend: Any, compile: Callable[[Any], Any]) -> Any:
+        operators = operators_in(module)
+        name, backward_name, compiled = graph_name(operators), graph_name(operators, backward=True), compile(module)
+        self._graphs.update(dict.fromkeys([name, backward_name]))
+        self._last_novelty = time.monotonic()
 
-        wrap_replacements(wrap)
+        def measured(*args: Any) -> Any:
+            result = self._meet(name, compiled, args, {}, time.perf_counter())
+            self._places.note_forward()
+            for function in _compiled_functions_behind(result):
+                if function not in self._backward_passes:
+                    self._backward_passes.add(function)
+                    function.backward = staticmethod(self._measured_backward(backward_name, function.backward))
+            return result
+
+        return measured
+
+    def _measured_backward(self, name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: self._meet(name, backward, args, {}, time.perf_counter())
 
     def readings(self, stopped: bool = False) -> Readings:
-        used_gpu = torch.cuda.is_initialized()
-        return {"readings": list(self._readings.values()), "steps": self._steps, "stopped": stopped, "gpu": used_gpu}
+        readings = [reading.copy() for reading in list(self._readings.values())]  # other threads may be at work
+        unmeasured = [f"The cost of {row['op']}, by itself: {row['reason']}." for row in self._blind_spots.found()]
+        called, repeated = ({it["op"] for it in readings if it["calls"] >= least} for least in (1, 2))
+        unmeasured += [_CALLED_ONCE.format(name) for name in list(self._graphs) if name in called - repeated]
+        return {
+            "readings": readings,
+            "steps": self._steps,
+            "stopped": stopped,
+            "gpu": torch.cuda.is_initialized(),
+            "unmeasured": unmeasured + [_COMPILING] * bool(self._graphs),
+        }
 
     def _meet(self, name: str, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
-        if self.paused or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        thread, is_recorded = self._thread, torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self._blind_spots.is_in_forked_child() or thread.paused or is_recorded:
             return function(*args, **kwargs)
         site = self._places.site()
-        if site != self._site:
-            self._steps, self._site = self._steps + 1, site
-            idle = time.monotonic() - self._last_novelty > _SECONDS_OF_REPEATS
-            if self._steps >= self._most_steps if self._most_steps else idle:
-                self._stop(self.readings(stopped=True))
         tensors = [tensor for tensor in tensors_in([*args, *kwargs.values()])[:8] if not tensor.is_nested]
         key = site, name, tuple((tensor.shape, tensor.dtype) for tensor in tensors)
-        if key not in self._readings:
-            self._readings[key] = {"site": site, "op": name, "calls": 0}
-            self._last_novelty = time.monotonic()
-        reading = self._readings[key]
+        is_new = key not in self._readings
+        if site != thread.site:
+            self._steps, thread.site = self._steps + 1, site
+            idle = not is_new and time.monotonic() - self._last_novelty > _SECONDS_OF_REPEATS
+            if self._steps >= self._most_steps if self._most_steps else idle:
+                self._stop(self.readings(stopped=True))
+        reading = self._readings.setdefault(key, {"site": site, "op": name, "calls": 0})
         reading["calls"] += 1
-        self.paused = True
+        thread.paused = True
         try:
             return self._measure(reading, function, args, kwargs, arrived)
         finally:
-            self.paused = False
+            thread.paused = False
+            if is_new:  # after the call, which may have spent minutes on compiling or on a search for kernels
+                self._last_novelty = time.monotonic()
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         raise NotImplementedError
@@ -92,7 +135,7 @@ class Meter(TorchDispatchMode):
 class Stopwatch(Meter):
     """It keeps each call's least time, which other programs on the machine can raise but never lower."""
 
-    _left = 0.0
+    _left = float("inf")  # when the last operator returned, in any thread: one that waits for another is not at work
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         def timed() -> tuple[Any, float]:
@@ -102,10 +145,11 @@ class Stopwatch(Meter):
             _wait_for_gpu()
             return result, time.perf_counter() - started
 
+        is_warm, pause = reading["calls"] > 1, max(0.0, arrived - self._left)
         result, seconds = timed()
-        if reading["calls"] > 1:
+        if is_warm:
             reading["seconds"] = min(seconds, reading.get("seconds", seconds))
-            reading["pause"] = min(arrived - self._left, reading.get("pause", arrived - self._left))
+            reading["pause"] = min(pause, reading.get("pause", pause))
         else:
             reading["first"] = seconds
             if seconds > 1e-4 and _can_repeat(reading["op"], function, args, kwargs):  # the script may never repeat it
@@ -120,8 +164,8 @@ class Stopwatch(Meter):
 class Gauge(Meter):
     """Of torch's GPU memory once the script uses a GPU, and else of the process's resident memory."""
 
-    def __init__(self, script: str, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
-        super().__init__(script, most_steps, stop)
+    def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
+        super().__init__(places, most_steps, stop)
         self._host = _HostMemory.open()
         self._on_gpu, self._peak = False, 0
 
@@ -137,7 +181,7 @@ class Gauge(Meter):
         if torch.cuda.is_initialized():
             if not self._on_gpu:
                 self._on_gpu, self._peak = True, 0
-                for reading in self._readings.values():
+                for reading in list(self._readings.values()):
                     reading["extra"] = reading["kept"] = 0
             counts = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
             now, most = counts["current"], counts["peak"]
@@ -182,6 +226,14 @@ class _HostMemory:
         return now - code - self._start, most - code - self._start
 
 
+def _compiled_functions_behind(result: Any) -> Iterator[Any]:
+    """A graph's backward pass is one autograd function, which made its results or the tensors that they view."""
+    for tensor in tensors_in(result):
+        for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)):
+            if type(node).__name__ == "CompiledFunctionBackward":
+                yield node._forward_cls
+
+
 def _wait_for_gpu() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -189,7 +241,9 @@ def _wait_for_gpu() -> None:
 
 def _can_repeat(name: str, function: Any, args: Any, kwargs: Any) -> bool:
     """Whether calling it again changes nothing that the script could see."""
-    if not name.startswith(("aten.", "torch.")) or re.search("dropout|rand|normal|bernoulli|multinomial", name):
+    if not name.startswith(("aten.", "torch.")) or re.search(
+        r"compile\(|dropout|rand|normal|bernoulli|multinomial", name
+    ):
         return False
     is_random = any("seeded" in str(tag) for tag in getattr(function, "tags", ()))
     call = Call(name, args, kwargs)

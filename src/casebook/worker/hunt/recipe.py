@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from casebook.worker.hunt.axes import Axes, axes_of
+from casebook.worker.hunt.axes import axes_of
 from casebook.worker.hunt.call import Call, Uncheckable, tensors_in
+from casebook.worker.hunt.casting import main_type
 from casebook.worker.hunt.messages import Argument, ForwardCall, Recipe, TensorSpec
 from casebook.worker.hunt.reference import formula_for, wide_settings
 
@@ -30,7 +31,22 @@ _SAMPLE = 4096
 
 # A backward operator's inputs must fit each other, so the forward operator makes some: its arguments and results.
 _POOL = "self kernel_size stride padding"
+_LAYERS = "num_layers batch_first dropout train bidirectional batch_sizes dropout_state"
 _FORWARD = {
+    "_cudnn_rnn": (
+        f"input weight weight_stride0 None hx cx mode hidden_size proj_size {_LAYERS}",
+        "output _ _ reserve weight_buf",
+    ),
+    "miopen_rnn": (f"input weight weight_stride0 hx cx mode hidden_size {_LAYERS}", "output _ _ reserve weight_buf"),
+    "mkldnn_rnn_layer": (
+        "input weight1 weight2 weight3 weight4 hx_ cx_tmp reverse batch_sizes mode hidden_size num_layers has_biases"
+        " bidirectional batch_first train",
+        "output hy_ cy_ workspace",
+    ),
+    "_embedding_bag": (
+        "TABLE indices offsets scale_grad_by_freq mode False per_sample_weights LAST padding_idx=",
+        "_ offset2bag bag_size maximum_indices",
+    ),
     "convolution": ("input weight None stride padding dilation transposed output_padding groups", "forward"),
     r"avg_pool\dd": (f"{_POOL} ceil_mode count_include_pad divisor_override", "forward"),
     r"max_pool\dd_with_indices": (f"{_POOL} dilation ceil_mode", "forward indices"),
@@ -70,9 +86,7 @@ def current_settings() -> dict[str, str]:
 def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
     axes = axes_of(call)
     tensors = [tensor for _, tensor in call.tensors()]
-    floats = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
-    asked = call.arguments.get("dtype") or torch.float32
-    dtype = max(floats, key=lambda tensor: tensor.numel()).dtype if floats else asked
+    dtype = main_type(call)
     devices = [t.device for t in tensors] + [v for v in call.arguments.values() if isinstance(v, torch.device)]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     wide = wide_settings(call, "cpu")
@@ -85,9 +99,14 @@ def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
         if name == "weight_buf":  # the same weights once more, which the operator can gather for itself
             entry["code"] = "None"
         elif isinstance(value, torch.Tensor):
-            entry["tensor"] = _tensor(name, value, axes, device)
+            entry["tensor"] = _tensor(value, axes.labels.get(name), axes.limits.get(name), device)
+            if name in axes.made:
+                entry["made"] = axes.made[name]
         elif tensors_in(value):
-            entry["tensors"] = [None if item is None else _tensor(name, item, axes, device) for item in value]
+            parts = zip(value, axes.parts.get(name) or [axes.labels.get(name, ())] * len(value))
+            entry["tensors"] = [
+                None if item is None else _tensor(item, labels, axes.limits.get(name), device) for item, labels in parts
+            ]
         else:
             entry["code"] = _code(value, axes.labels.get(name), dtype)
             if name in wide:
@@ -128,29 +147,35 @@ def _forward(call: Call, arguments: list[Argument]) -> ForwardCall | None:
     words = {entry["name"]: entry.get("code", entry["variable"]) for entry in arguments}
     if "POOLED" in found[0]:
         words["POOLED"] = str(list(call.arguments["grad_output"].shape[-int(forward[-2]) :]))
+    if "TABLE" in found[0]:
+        words["TABLE"] = "torch.randn(table, features).to(grad)"
+        words["LAST"] = str(len(call.arguments["offsets"]) > len(call.arguments["grad"]))
     given = [
         f"{word}{words.get(word[:-1])}" if word.endswith("=") else words.get(word, word)
         for word in found[0].split()
         if not word.endswith("=") or word[:-1] in words
     ]
     makes = found[1].split()
-    return {"makes": makes, "line": f"{', '.join(makes)} = torch.ops.aten.{forward}({', '.join(given)})"}
+    callee = f"torch.ops.aten.{forward}"
+    if "workspace" in makes:  # oneDNN fills it only while gradients are on
+        callee = f"torch.enable_grad()({callee}.default)"
+    return {"makes": makes, "line": f"{', '.join(makes)} = {callee}({', '.join(given)})"}
 
 
 def _type_name(dtype: Any) -> str:
     return str(dtype).split(".")[1]
 
 
-def _code(value: Any, labels: Any, main_type: Any) -> str:
+def _code(value: Any, labels: Any, dtype: Any) -> str:
     if isinstance(value, (list, tuple)):
         items = zip(value, labels or [None] * len(value))
-        return f"[{', '.join(_code(item, [label], main_type) for item, label in items)}]"
+        return f"[{', '.join(_code(item, [label], dtype) for item, label in items)}]"
     if labels and labels[0]:
         return str(labels[0])
     if isinstance(value, torch.device):
         return '"cpu"' if value.type == "cpu" else "device"
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
-        return "dtype" if value == main_type else str(value)
+        return "dtype" if value == dtype else str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if value is None or isinstance(value, (bool, int, float, complex, str)):
@@ -160,8 +185,8 @@ def _code(value: Any, labels: Any, main_type: Any) -> str:
     raise Uncheckable(f"it takes a {type(value).__name__}")
 
 
-def _tensor(name: str, tensor: Any, axes: Axes, device: Any) -> TensorSpec:
-    labels = axes.labels.get(name) or [None] * tensor.dim()
+def _tensor(tensor: Any, labels: Any, limit: str | None, device: Any) -> TensorSpec:
+    labels = labels or [None] * tensor.dim()
     dims = [label or str(size) for label, size in zip(labels, tensor.shape)]
     expanded = [place for place in range(tensor.dim()) if tensor.stride(place) == 0 and tensor.shape[place] > 1]
     return {
@@ -171,7 +196,7 @@ def _tensor(name: str, tensor: Any, axes: Axes, device: Any) -> TensorSpec:
         "expanded": expanded,
         "layout": _layout(tensor, dims, expanded),
         "values": _values(tensor),
-        "limit": axes.limits.get(name),
+        "limit": limit,
     }
 
 
@@ -220,4 +245,8 @@ def _values(tensor: Any) -> dict[str, float]:
     figures["deviation"] = sample.std() if len(sample) > 1 else 0
     if figures["deviation"] > 10 * abs(figures["mean"]):
         figures["mean"] = 0
-    return {name: float(f"{float(figure):.3g}") for name, figure in figures.items()}
+    # Values that lie close together, far from zero, need more digits to stay apart.
+    offset = abs(float(figures["mean"])) / float(figures["deviation"] or math.inf)
+    digits = 3 + int(math.log10(max(offset, 1)))
+    rounded = {name: float(f"{float(figure):.{digits}g}") for name, figure in figures.items()}
+    return {**rounded, "missing": 1} if tensor.element_size() > 1 and tensor.max().isnan() else rounded

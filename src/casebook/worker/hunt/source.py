@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterable
 
 from casebook.worker.hunt.messages import Argument, Recipe, TensorSpec
@@ -11,14 +12,21 @@ _STRIDED = [
     "    length = offset + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))",
     "    return values.new_zeros(length).as_strided(values.shape, strides, offset).copy_(values)",
 ]
+_TERM = re.compile(r"(- )?(\w+)(?: \* (\d+) // (\d+))?")
 # A GPU's kernels for narrow types keep these in fp32.
-_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
+STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
+
+
+def stand_ins(recipe: Recipe) -> list[str]:
+    """The values that may show a fault in place of the script's own. "missing" is random, with one NaN."""
+    has_nan = any("missing" in entry["tensor"]["values"] for entry in recipe["arguments"] if "tensor" in entry)
+    return ["random", "constant", *["missing"] * has_nan]
 
 
 def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) -> list[str]:
     """Lines that make each tensor argument, given `torch`, `device`, `dtype` and a variable for each axis.
 
-    `values` is "random", "normal", "constant" or "saved". With `portable`, a seed gives the same numbers on any device.
+    `values` is a stand-in, "normal" or "saved". With `portable`, a seed gives the same numbers on any device.
     """
     forward = recipe["forward"] or {"makes": [], "line": ""}
     early: list[str] = []
@@ -31,13 +39,27 @@ def input_lines(recipe: Recipe, values: str = "random", portable: bool = False) 
             for index, spec in enumerate(specs_of(entry))
         ]
         code = made[0] if "tensor" in entry else f"[{', '.join(made)}]"
-        (late if "forward.shape" in code else early).append(f"{entry['variable']} = {code}")
+        if "made" in entry and not (values == "saved" and entry["tensor"]["limit"]):
+            code = f"({entry['made']}).to(device, torch.{entry['tensor']['dtype']})"
+        lines = late if "forward.shape" in code else early
+        lines.append(f"{entry['variable']} = {code}")
+        if values == "missing" and "tensor" in entry and "missing" in entry["tensor"]["values"]:
+            lines.append(f"{entry['variable']}[{', '.join('0' for _ in entry['tensor']['dims']) or '()'}] = torch.nan")
     lines = [*early, *filter(None, [forward["line"]]), *late]
     return [*_STRIDED, *lines] if any("strided(" in line for line in lines) else lines
 
 
 def specs_of(entry: Argument) -> list[TensorSpec | None]:
     return [entry["tensor"]] if "tensor" in entry else entry.get("tensors", [])
+
+
+def size_of_dim(dim: str, sizes: dict[str, int]) -> int:
+    """A dim is a sum of axes and numbers, each perhaps scaled. One that only the forward call knows counts as 1."""
+    total = 0
+    for sign, name, times, over in _TERM.findall(dim) if "forward" not in dim else [("", "1", "", "")]:
+        term = (int(name) if name.isdigit() else sizes[name]) * int(times or 1) // int(over or 1)
+        total += -term if sign else term
+    return total
 
 
 def setting_lines(recipe: Recipe, more: Iterable[str] = ()) -> list[str]:
@@ -63,7 +85,7 @@ def _tensor(recipe: Recipe, spec: TensorSpec, key: str, values: str, portable: b
     inexact = "deviation" in spec["values"]
     follows = inexact and spec["dtype"] == recipe["dtype"]
     dtype = "dtype" if follows else f"torch.{spec['dtype']}"
-    if follows and key[:-1] in _STATISTICS and spec["dtype"] == "float32" and recipe["device"] != "cpu":
+    if follows and key[:-1] in STATISTICS and spec["dtype"] == "float32" and recipe["device"] != "cpu":
         dtype = "torch.promote_types(dtype, torch.float32)"
     device = "device" if spec["on_device"] else '"cpu"'
     shape = ", ".join(dims) or "()"
