@@ -19,6 +19,9 @@ parts:
       - file: notebooks/gfx803-nan
       - file: notebooks/missing-code-object
       - file: notebooks/tensorflow-gfx-list
+  - caption: Look for new faults
+    chapters:
+      - file: notebooks/operator-survey
   - caption: A new AMD card
     chapters:
       - file: book/guide/index

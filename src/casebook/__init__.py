@@ -1,6 +1,7 @@
 """An unofficial, executable book of ROCm machine-learning faults.
 
-The public API is the names below, `casebook.figures`, and `oracle`, `operators` and `plant` in `casebook.worker`.
+The public API is the names below, `casebook.figures`, and `oracle`, `operators`, `plant` and
+`survey.checking.check_call` in `casebook.worker`.
 """
 
 import importlib
@@ -14,6 +15,8 @@ former_names.install()
 _HOMES = {
     "open_case": "notebook.chapter",
     "find_edge": "notebook.checks",
+    "find_map": "notebook.maps",
+    "Survey": "notebook.survey.surveying",
     "repeat": "notebook.checks",
     "is_wrong": "notebook.checks",
     "is_wrong_or_crashed": "notebook.checks",

@@ -83,6 +83,7 @@ class HuntSignature(_Facts):
     operators: list[str] = []
     dtypes: list[str] = []
     last_good: int | None = None
+    tiles: int | None = None  # the last good size is this many tiles, of a height that varies with the shape
 
 
 class Limits(_Facts):
@@ -98,8 +99,9 @@ class Case(_Facts):
     notebook: Path
     title: str
     revision: int = Field(default=1, ge=1)  # raised when a check changes its meaning, which makes stored runs stale
-    # A "mistake" is the caller's, and a "lesson" is a first model: neither is a ROCm fault.
-    kind: Literal["fault", "mistake", "lesson"] = "fault"
+    # A "mistake" is the caller's, and a "lesson" is a first model: neither is a ROCm fault. A "survey" looks for new
+    # faults, and runs only when it is named.
+    kind: Literal["fault", "mistake", "lesson", "survey"] = "fault"
     symptom: str = ""
     affected: str = ""
     fixed_in: str = ""

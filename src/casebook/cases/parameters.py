@@ -1,7 +1,9 @@
 """A notebook's parameters: what it declares, and whether a value suits it. papermill itself only warns."""
 
 import ast
+import csv
 import hashlib
+import itertools
 import math
 from typing import Any
 
@@ -11,6 +13,7 @@ from casebook.problems import CasebookError, did_you_mean
 Parameters = dict[str, Any]  # one notebook's values, by name
 
 _COMMON_LIMITS = {"timeout": Limits(min=0.1), "seed": Limits(min=0, max=2**31 - 1)}
+MOST_POINTS = 1000
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -62,6 +65,26 @@ def assign_parameters(cases: list[Case], assignments: list[str]) -> dict[str, Pa
             chosen[case.name][name] = value = _parse(text, default)
             check_value(case, name, value, default)
     return chosen
+
+
+def sweep_points(sweeps: list[str], assignments: list[str]) -> list[tuple[str, ...]]:
+    """Every combination of the values in `NAME=A,B,C`, as `NAME=VALUE` pairs. A value in quotes may hold a comma."""
+    taken = {assignment.partition("=")[0] for assignment in assignments}
+    axes = []
+    for sweep in sweeps:
+        name, _, text = sweep.partition("=")
+        values = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
+        if not values or "" in values:
+            raise CasebookError(f'The sweep "{sweep}" lacks a value. Write --sweep NAME=A,B,C.')
+        if name in ("device", "python"):
+            raise CasebookError(f"A sweep cannot vary {name}. Name the stacks in a file, and pass --stacks.")
+        if name in taken:
+            raise CasebookError(f'The parameter "{name}" is given twice. Sweep it once, and leave it out of -p.')
+        taken.add(name)
+        axes.append([f"{name}={value}" for value in dict.fromkeys(values)])
+    if (count := math.prod(map(len, axes))) > MOST_POINTS:
+        raise CasebookError(f"The sweep has {count:,} points, and may have {MOST_POINTS:,}. Give fewer values.")
+    return list(itertools.product(*axes))
 
 
 def check_value(case: Case, name: str, value: Any, default: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from casebook.gate.cells import changed_cells
 from casebook.runs.records import INCIDENTAL, Boundary, CaseRecord, Finding, StackFacts
 from casebook.runs.store import Run
 
@@ -39,9 +40,11 @@ def compare_runs(old: Run, new: Run) -> list[Change]:
     for case in sorted({*old.cases, *new.cases}):
         before, after = _checks(old.cases.get(case)), _checks(new.cases.get(case))
         for check in {**before, **after}:
-            if check in before and check in after:
+            if check in before and check in after and (cells := _compare_cells(before[check], after[check])):
+                changes += cells
+            elif check in before and check in after:
                 changes.append(_compare(before[check], after[check], old.cases[case], new.cases[case]))
-            else:
+            elif not _is_further_fault(before.get(check) or after[check]):
                 side, only = ("old", before[check]) if check in before else ("new", after[check])
                 detail = f"only the {side} run has it ({only.verdict}: {only.reason})"
                 is_gap = _fails(only) is not None if side == "old" else only.verdict != "skipped" and not only.passed
@@ -124,6 +127,24 @@ def _checks(record: CaseRecord | None) -> dict[str, Finding]:
 
 def _fails(finding: Finding) -> bool | None:
     return True if finding.shows_fault else False if finding.passed else None
+
+
+def _is_further_fault(finding: Finding) -> bool:
+    """A survey's second fault in one pass. Its cells are with the first."""
+    return finding.survey is not None and not (finding.survey.cells or finding.survey.unreached)
+
+
+def _compare_cells(old: Finding, new: Finding) -> list[Change]:
+    """A survey's cells mean the same under any parameters. Empty if neither finding has cells, or none changed."""
+    if not (old.survey and new.survey):
+        return []
+    changes = [
+        Change(status, new.case, new.check, detail, status == "regressed", status == "not_compared")
+        for status, detail in changed_cells(old.survey, new.survey)
+    ]
+    if changes or old.boundary != new.boundary or not old.survey.states.keys() & new.survey.states.keys():
+        return changes
+    return [Change("unchanged", new.case, new.check, new.verdict)] if old.verdict == new.verdict else []
 
 
 def _compare(old: Finding, new: Finding, old_case: CaseRecord, new_case: CaseRecord) -> Change:

@@ -10,6 +10,7 @@ from casebook.runs.records import StackFacts
 from casebook.runs.store import Run
 
 _FLAG = "--allow-differences accepts that"
+_MOST_GAPS = 12
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,6 @@ def _gaps(old: Run, new: Run, changes: list[Change]) -> list[str]:
         if missing := sorted(other.cases.keys() - run.cases.keys()):
             gaps.append(f"The {side} run is missing {', '.join(missing)}")
     in_both = [change for change in changes if change.case in old.cases and change.case in new.cases]
-    return gaps + [f"{change.case}, {change.check}: {change.detail}" for change in in_both if change.is_gap]
+    lines = [f"{change.case}, {change.check}: {change.detail}" for change in in_both if change.is_gap]
+    more = [f"{len(lines) - _MOST_GAPS} more checks could not be compared"] if len(lines) > _MOST_GAPS else []
+    return gaps + lines[:_MOST_GAPS] + more

@@ -12,7 +12,7 @@ from IPython.display import display
 from casebook.cases import Case, find_case
 from casebook.cases.parameters import check_value, declared_parameters
 from casebook.emulator.starting import with_target
-from casebook.notebook import figures, launches
+from casebook.notebook import figures, launches, maps
 from casebook.notebook.checks import (
     Edge,
     Measurements,
@@ -28,7 +28,8 @@ from casebook.notebook.context import RunContext
 from casebook.notebook.reproducer import make_reproducer
 from casebook.notebook.safeguards import NO_TIMING, doubt_about_fault, doubt_about_pass, doubt_about_work
 from casebook.runs import exhibits
-from casebook.runs.records import EMULATED, Evidence, Finding, StackFacts, Verdict, add_up
+from casebook.runs.records import EMULATED, Evidence, Finding, Operators, StackFacts, Verdict, add_up
+from casebook.runs.surveyed import Surveyed
 from casebook.stack import Inspection, Outcome, Probe, Stack, inspect_stack
 from casebook.stack.relay import SHARED_PRELOAD, BorrowedLink, Ticket
 
@@ -42,6 +43,7 @@ def open_case(name: str, parameters: Mapping[str, Any]) -> "Chapter":
     python = (context and context.python) or parameters.get("python") or None
     found = context.stack if context else inspect_stack(python, parameters.get("device", "auto"))
     chapter = Chapter(case, python, found, parameters.get("timeout", 120), context.relay if context else None)
+    chapter.journal = Path(context.journal) if context and context.journal else None
     answers = {"Symptom": case.symptom, "Affected": case.affected, "Fixed in": case.fixed_in}
     answers |= {"Workaround": case.workaround, "This run": chapter.facts.label}
     _show(exhibits.NotebookOnly(), "\n>\n".join(f"> **{label}.** {text}" for label, text in answers.items() if text))
@@ -54,6 +56,7 @@ class Chapter:
         self.device, self.gpus = found.devices[0], found.gpus
         self.emulated = self.facts.emulator is not None
         self.notebook = case.notebook
+        self.journal: Path | None = None
         self._latest: list[Outcome] = []  # the emulated probes on which a notebook's own conclusion would rest
         self._latest_recorded = False
         self._case, self._python, self._timeout, self._relay = case, python, timeout, relay
@@ -151,6 +154,26 @@ class Chapter:
             ruling = ruling.doubted(doubt_about_work(verdict == "clean", outcomes, control, self._case))
         self._record(check, self._own(evidence) or evidence, ruling, None, measurements, outcomes)
 
+    def record_pass(self, check: str, ruling: Ruling, surveyed: Surveyed, operators: Operators | None) -> Finding:
+        """For the survey, which holds an emulator's results to the rules itself."""
+        finding = Finding(
+            case=self._case.name,
+            check=check,
+            evidence=self.facts.evidence,
+            verdict=ruling.verdict,
+            reason=ruling.reason[:3000],
+            boundary=ruling.boundary,
+            operators=operators,
+            survey=surveyed,
+        )
+        _show_finding(finding)
+        return finding
+
+    def offer(self, files: Mapping[str, str]) -> None:
+        """Downloads, for a reader in JupyterLab."""
+        for name, text in files.items():
+            _show_download(name, text, exhibits.NotebookOnly())
+
     def say(self, text: str, *, evidence: Evidence | None = None) -> None:
         """Show a sentence that was computed, as one with a number in it must be."""
         evidence = self._own(evidence)
@@ -198,6 +221,12 @@ class Chapter:
         caption = f"The search along {edge.axis}, in {len(edge.search.trials)} probes. {found}"
         self.figure(figures.draw_search, edge, caption=caption, alt=f"A plot of each probe in order. {caption}")
 
+    def show_map(self, found: maps.Map, subject: str) -> None:
+        """Show where a probe is right and where it fails, over two axes."""
+        caption = f"{_sentence(subject)} {found.summary}"
+        alt = f"A grid of {' by '.join(found.axes)}. {caption}"
+        self.figure(maps.draw_map, found, caption=caption, alt=alt, evidence=_evidence_of(found.outcomes.values()))
+
     def show_launches(
         self, outcomes: Mapping[str, Outcome], caption: str, describe: Callable[[str], str] = str
     ) -> None:
@@ -215,12 +244,8 @@ class Chapter:
         """Offer `probe` as a stand-alone script that calls it with each set of arguments, and return the script."""
         filename = f"reproduce_{name or self._case.name}.py".replace("-", "_")
         script = make_reproducer(filename, probe, list(calls) or [{}])
-        source = script.source
-        link = f"data:text/x-python;base64,{base64.b64encode(source.encode()).decode()}"
-        data = {"text/html": f'<a download="{filename}" href="{link}">Download {filename}</a>', "text/plain": filename}
-        metadata = {exhibits.METADATA_KEY: script.model_dump()}
-        display(data, metadata=metadata, raw=True)
-        return _Quiet(source)
+        _show_download(filename, script.source, script)
+        return _Quiet(script.source)
 
     def _own(self, evidence: Evidence | None) -> Evidence | None:
         """A notebook says "device" for what its stack did, and that stack may be emulated."""
@@ -271,9 +296,7 @@ class Chapter:
             blames_stack=self._case.kind != "mistake" if blames_stack is None else blames_stack,
             operators=add_up(outcome.activity for outcome in outcomes) if evidence == "emulated" else None,
         )
-        _show(
-            exhibits.Recorded(finding=finding), _labelled(f"{check}: **{finding.verdict}**. {finding.reason}", evidence)
-        )
+        _show_finding(finding)
 
 
 class _Quiet(str):
@@ -286,6 +309,17 @@ class _Quiet(str):
 def _show(exhibit: exhibits.Exhibit, markdown: str) -> None:
     metadata = {exhibits.METADATA_KEY: exhibit.model_dump(mode="json")}
     display({"text/markdown": markdown, "text/plain": markdown}, metadata=metadata, raw=True)
+
+
+def _show_finding(finding: Finding) -> None:
+    text = _labelled(f"{finding.check}: **{finding.verdict}**. {finding.reason}", finding.evidence)
+    _show(exhibits.Recorded(finding=finding), "" if finding.is_routine else text)
+
+
+def _show_download(filename: str, text: str, exhibit: exhibits.Exhibit) -> None:
+    link = f"data:text/plain;base64,{base64.b64encode(text.encode()).decode()}"
+    data = {"text/html": f'<a download="{filename}" href="{link}">Download {filename}</a>', "text/plain": filename}
+    display(data, metadata={exhibits.METADATA_KEY: exhibit.model_dump()}, raw=True)
 
 
 def _labelled(text: str, evidence: str | None) -> str:

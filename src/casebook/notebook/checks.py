@@ -36,25 +36,26 @@ def _undecided(outcome: Outcome) -> Ruling:
     return Ruling("skipped" if outcome.status == "skipped" else "inconclusive", outcome.reason)
 
 
-def _fails(outcome: Outcome, signature: Signature) -> bool | None:
+def shows_fault(outcome: Outcome, signature: Signature) -> bool | None:
+    """True if it shows the fault, False if it is right, and None if it does not tell."""
     if outcome.status not in ("skipped", "unsupported", "lost") and signature(outcome):
         return True
     return False if outcome.ok else None
 
 
 def failures_among(outcomes: Sequence[Outcome], signature: Signature) -> list[Outcome]:
-    return [outcome for outcome in outcomes if _fails(outcome, signature)]
+    return [outcome for outcome in outcomes if shows_fault(outcome, signature)]
 
 
 def rule_on(outcome: Outcome, signature: Signature) -> Ruling:
-    failed = _fails(outcome, signature)
+    failed = shows_fault(outcome, signature)
     if failed is None:
         return _undecided(outcome)
     numbers = outcome.value if isinstance(outcome.value, dict) else {}
     measurements = {name: value for name, value in numbers.items() if type(value) in (int, float)}
     if not failed:
         return Ruling("clean", outcome.reason, None, measurements)
-    if outcome.again and not _fails(second := outcome.again(), signature):
+    if outcome.again and not shows_fault(second := outcome.again(), signature):
         return Ruling("inconclusive", f"{outcome.reason}; but in a fresh process: {second.reason}", None, measurements)
     return Ruling("reproduced", outcome.reason, None, measurements)
 
@@ -78,7 +79,7 @@ class Edge:
     def ruling(self) -> Ruling:
         found = self.search
         failures = failures_among(self.outcomes, self.signature)
-        obstacle = next((outcome for outcome in self.outcomes if _fails(outcome, self.signature) is None), None)
+        obstacle = next((outcome for outcome in self.outcomes if shows_fault(outcome, self.signature) is None), None)
         measurements: Measurements = {"probes": len(self.outcomes)}
         if found.other_edges:
             measurements["other_edges"] = found.other_edges
@@ -129,7 +130,7 @@ def find_edge(
 
     def test(value: Any, fresh: bool) -> bool | None:
         outcomes.append(on.probe(probe, fresh=fresh, **fixed, **{axis: value}))
-        return _fails(outcomes[-1], signature)
+        return shows_fault(outcomes[-1], signature)
 
     found = search(values, test, scan=scan, repeats=repeats)
     return Edge(axis, on.evidence, found, outcomes, signature)
@@ -143,7 +144,7 @@ class Repeats:
 
     @property
     def rate(self) -> Rate:
-        results = [_fails(outcome, self.signature) for outcome in self.outcomes]
+        results = [shows_fault(outcome, self.signature) for outcome in self.outcomes]
         return Rate(results.count(True), len(results) - results.count(None))
 
     def ruling(self) -> Ruling:
@@ -163,6 +164,6 @@ def repeat(probe: Probe, times: int, /, *, on: Stack, signature: Signature = is_
     outcomes = []
     for attempt in range(times):
         outcomes.append(on.probe(probe, attempt=attempt, **fixed))
-        if _fails(outcomes[-1], signature) is None:
+        if shows_fault(outcomes[-1], signature) is None:
             break
     return Repeats(on.evidence, outcomes, signature)

@@ -17,6 +17,7 @@ class RunContext:
     python: str | None
     stack: Inspection
     relay: Ticket | None
+    journal: str | None = None  # a file that outlasts an interrupted run, for a long notebook's progress
 
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self)).replace("$", r"\u0024")}  # Jupyter expands $NAME in a kernel's
@@ -27,4 +28,4 @@ class RunContext:
         if not (fields := json.loads(os.environ.get(_VARIABLE, "{}"))):
             return None
         relay = Ticket(*fields["relay"]) if fields["relay"] else None
-        return cls(fields["notebook"], fields["python"], Inspection(**fields["stack"]), relay)
+        return cls(fields["notebook"], fields["python"], Inspection(**fields["stack"]), relay, fields["journal"])

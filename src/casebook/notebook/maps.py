@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from casebook.notebook.checks import Signature, is_wrong, verdict_of
+from casebook.notebook.checks import Signature, is_wrong, shows_fault
 from casebook.notebook.figures import BAD, GOOD, UNKNOWN, new_figure
 from casebook.stack import Outcome, Probe, Stack
 
@@ -20,7 +20,7 @@ class Map:
     @property
     def failed(self) -> dict[tuple[Any, Any], bool | None]:
         """None where the probe gave no answer."""
-        return {point: verdict_of(outcome, self.signature) for point, outcome in self.outcomes.items()}
+        return {point: shows_fault(outcome, self.signature) for point, outcome in self.outcomes.items()}
 
     @property
     def summary(self) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import shutil
 import subprocess
 import time
@@ -21,24 +22,25 @@ from casebook.terminal import progress
 POLL_SECONDS = 2.0
 
 
-def run_on_slurm(stacks: list[NamedStack], plan: Plan) -> tuple[list[Run], list[str]]:
-    """The runs, and a line for each job that left nothing."""
+def run_on_slurm(stacks: list[NamedStack], plans: list[Plan]) -> tuple[list[tuple[Plan, Run]], list[str]]:
+    """Each plan's run on each stack, and a line for each job that left nothing."""
     if not shutil.which("sbatch"):
         raise CasebookError("--slurm needs Slurm's sbatch on the PATH. Run this on the cluster's login node.")
     folders, problems = [], []
     pending: dict[str, tuple[Any, Path, str]] = {}
     try:
-        for stack in stacks:
+        for stack, plan in itertools.product(stacks, plans):
             try:
                 plan.python_for(stack)  # fetches here, as a compute node may have no network
             except CasebookError as error:
                 problems.append(f"{stack.name or 'the stack'}: {error}")
                 continue
             earlier = plan.run_to_resume(stack)
-            folders.append(folder := earlier.folder if earlier else new_run_folder(plan.results, stack.name or "slurm"))
+            folder = earlier.folder if earlier else new_run_folder(plan.results, stack.name or "slurm")
+            folders.append((plan, folder))
             for case in plan.missing(stack, earlier):
-                label = f"{case.name} on {stack.name or 'the stack'}"
-                arguments = (stack, case.notebook, plan.parameters[case.name], folder.resolve())
+                label = f"{' '.join([case.name, *plan.point])} on {stack.name or 'the stack'}"
+                arguments = (stack, case.notebook, plan.parameters[case.name], folder.resolve(), plan.point)
                 try:
                     job = _submit(stack, f"casebook-{case.name}", plan.results / ".slurm", arguments)
                 except submitit.core.utils.FailedJobError as error:
@@ -65,7 +67,7 @@ def run_on_slurm(stacks: list[NamedStack], plan: Plan) -> tuple[list[Run], list[
             job.cancel(check=False)
         progress(f"Stopped, and cancelled {len(pending)} jobs. --resume submits what is missing.")
         raise
-    return [load_run(folder) for folder in folders if folder.exists()], problems
+    return [(plan, load_run(folder)) for plan, folder in folders if folder.exists()], list(dict.fromkeys(problems))
 
 
 def _submit(stack: NamedStack, name: str, logs: Path, arguments: tuple[Any, ...]) -> Any:
@@ -98,11 +100,11 @@ def _problem(job: Any) -> str:
     return f"the job ended early; see {job.paths.stderr}"
 
 
-def _run_one(stack: NamedStack, notebook: Path, parameters: Parameters, folder: Path) -> str:
+def _run_one(stack: NamedStack, notebook: Path, parameters: Parameters, folder: Path, point: tuple[str, ...]) -> str:
     """On the compute node, the only place where the stack can be described. Returns a problem, or nothing."""
     try:
         case = load_case(notebook)
-        run_stack(stack, Plan([case], {case.name: parameters}, folder.parent), folder)
+        run_stack(stack, Plan([case], {case.name: parameters}, folder.parent, point=point), folder)
     except CasebookError as error:
         return str(error)
     return ""

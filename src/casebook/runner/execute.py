@@ -42,6 +42,9 @@ _NOT_SCRUBBED = {
     "kind",
     "evidence",
     "verdict",
+    "witness",
+    "cells",
+    "operator",
     "output_type",
 }
 
@@ -53,6 +56,13 @@ class Job:
     python: str | None
     stack: Inspection
     relay: Ticket | None = None
+    folder: Path | None = None  # of the run that it belongs to
+    point: tuple[str, ...] = ()  # of a sweep
+
+    @property
+    def journal(self) -> Path | None:
+        """No part of the run, so `add` leaves it behind."""
+        return self.folder and self.folder.resolve() / ".progress" / f"{self.case.name}.jsonl"
 
 
 def stored_parameters(case: Case, chosen: Parameters) -> Parameters:
@@ -78,7 +88,7 @@ def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, N
     notebook = read_notebook(job.case)
     digest = notebook_digest(notebook)
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    context = RunContext(str(job.case.notebook), job.python, job.stack, job.relay)
+    context = RunContext(str(job.case.notebook), job.python, job.stack, job.relay, job.journal and str(job.journal))
     started, error = time.perf_counter(), None
 
     def announce(cell: Any, **_: Any) -> None:

@@ -31,6 +31,11 @@ class Plan:
     resume: bool = False
     named: bool = True  # whether the user chose these cases
     overwrite: bool = True  # whether a resumed run's case may be run again, and lose its result
+    point: tuple[str, ...] = ()  # in a sweep, the NAME=VALUE pairs that set this plan's run apart
+
+    def mark(self, stack: NamedStack) -> str:
+        """Two Pythons may describe themselves alike, and differ in a library or a setting."""
+        return " ".join([stack.fingerprint, *self.point])
 
     def cases_for(self, stack: NamedStack) -> list[Case]:
         left_out = self.left_out(stack)
@@ -48,7 +53,7 @@ class Plan:
     def run_to_resume(self, stack: NamedStack, facts: StackFacts | None = None) -> Run | None:
         runs = load_runs([self.results])[0] if self.resume else []
         for run in runs[::-1]:
-            same = run.header.name == stack.name and facts in (None, run.stack) and _started_by(stack, run.folder)
+            same = run.header.name == stack.name and facts in (None, run.stack) and _mark_of(run) == self.mark(stack)
             if same and (self.overwrite or not any(case.name in run.cases for case in self.missing(stack, run))):
                 return run
         return None
@@ -59,38 +64,48 @@ class Plan:
     def _is_done(self, case: Case, record: CaseRecord | None) -> bool:
         return (
             record is not None
-            and not record.cut_short
+            and not (record.cut_short or record.has_more)
             and not record.is_stale(case)
             and record.code == notebook_digest(read_notebook(case))
             and record.parameters == stored_parameters(case, self.parameters[case.name])
         )
 
 
-def _started_by(stack: NamedStack, folder: Path) -> bool:
-    """Two Pythons may describe themselves alike, and differ in a library or a setting."""
-    return (file := folder / _COMMAND_FILE).is_file() and file.read_text().strip() == stack.fingerprint
+def _mark_of(run: Run) -> str | None:
+    return (
+        file.read_text(encoding="utf-8").removesuffix("\n") if (file := run.folder / _COMMAND_FILE).is_file() else None
+    )
 
 
 def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
     """A cluster's job is given the `folder` that it shares with the stack's other jobs."""
-    python = plan.python_for(stack)
+    return run_plans(stack, [plan], folder)[0]
+
+
+def run_plans(stack: NamedStack, plans: list[Plan], folder: Path | None = None) -> list[Run]:
+    """A run for each plan. They differ only in their parameters, and share the stack's GPUs."""
+    python = plans[0].python_for(stack)
     with Relay(python) as relay:
         relay.link.on_silence = lambda seconds: progress(f"    Waiting for the stack, {seconds:g} s so far")
         found = inspect_stack(python, stack.device, relay.link)
         facts = StackFacts(**found.facts)
         progress(f"Stack{f' {stack.name}' if stack.name else ''}: {facts.label}" + (", a control" * facts.is_control))
-        earlier = plan.run_to_resume(stack, facts)
-        folder = earlier.folder if earlier else folder or new_run_folder(plan.results, stack.name or stack_slug(facts))
-        open_run(folder, facts, stack.name)
-        write_whole(folder / _COMMAND_FILE, stack.fingerprint)
-        cases = plan.missing(stack, earlier)
-        if earlier:
-            progress(f"Resuming {folder}: {len(cases)} of {len(plan.cases_for(stack))} cases are left.")
-        _run_jobs([Job(case, plan.parameters[case.name], python, found) for case in cases], relay, folder)
-    return load_run(folder)
+        folders, jobs = [], []
+        for plan in plans:
+            earlier = plan.run_to_resume(stack, facts)
+            own = earlier.folder if earlier else folder or new_run_folder(plan.results, stack.name or stack_slug(facts))
+            open_run(own, facts, stack.name)
+            write_whole(own / _COMMAND_FILE, plan.mark(stack))
+            cases = plan.missing(stack, earlier)
+            if earlier:
+                progress(f"Resuming {own}: {len(cases)} of {len(plan.cases_for(stack))} cases are left.")
+            folders.append(own)
+            jobs += [Job(case, plan.parameters[case.name], python, found, None, own, plan.point) for case in cases]
+        _run_jobs(jobs, relay, folders[0] if len(folders) == 1 else plans[0].results)
+    return [load_run(own) for own in folders]
 
 
-def _run_jobs(jobs: list[Job], relay: Relay, folder: Path) -> None:
+def _run_jobs(jobs: list[Job], relay: Relay, shown_folder: Path) -> None:
     devices = jobs[0].stack.devices[: len(jobs)] if jobs else []
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
     for job in jobs:
@@ -104,11 +119,11 @@ def _run_jobs(jobs: list[Job], relay: Relay, folder: Path) -> None:
                 job = waiting.get_nowait()
                 ticket = relay.ticket if device == devices[0] else None  # a link runs one probe at a time
                 job = replace(job, stack=replace(job.stack, devices=[device]), relay=ticket)
-                name = job.case.name
+                name = " ".join([job.case.name, *job.point])
                 progress(f"[{len(jobs) - waiting.qsize()}/{len(jobs)}] {name} on {device}")
                 record, notebook = execute(job, partial(_tell, name))
-                if not stop.is_set():
-                    save_case(folder, record, notebook)
+                if not stop.is_set() and job.folder:
+                    save_case(job.folder, record, notebook)
                     _tell(name, outline(record))
         except queue.Empty:
             pass
@@ -134,7 +149,7 @@ def _run_jobs(jobs: list[Job], relay: Relay, folder: Path) -> None:
                 child.terminate()  # a kernel's links close with it, and each stack then ends its own workers
         for thread in threads:
             thread.join(5)
-        progress(f"Stopped. The finished cases are in {folder}; --resume runs the rest.")
+        progress(f"Stopped. The finished cases are in {shown_folder}; --resume runs the rest.")
         raise
     if failures:
         raise failures[0]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AwareDatetime, BaseModel, Field, JsonValue, model_serializer, model_validator
 
 from casebook.cases import NAME_PATTERN, Case
+from casebook.runs.surveyed import Surveyed
 from casebook.stack import Evidence
 from casebook.stack.activity import Activity
 from casebook.stack.link import LOST_LINK
@@ -18,6 +19,8 @@ FORMAT = 2
 EMULATED = "AMD's kernels, emulated"
 # These parameters change how long a case waits, what it fetches and whether a check runs, not what a check asks.
 INCIDENTAL = {"timeout", "large_downloads", "allow_gpu_reset"}
+# A measurement: how much work a notebook left undone when its time ran out.
+LEFT_TO_RESUME = "left_to_resume"
 
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
 # As `Outcome.reason` spells them. Every release has, so this holds for any stored run.
@@ -78,10 +81,11 @@ class Finding(BaseModel):
     measurements: dict[str, JsonValue] = {}
     blames_stack: bool = Field(default=True, description="False where reproducing shows a caller's mistake.")
     operators: Operators | None = None
+    survey: Surveyed | None = None
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: Any) -> Any:
-        return _without_null(dump(self), "operators")
+        return _without_null(dump(self), "operators", "survey")
 
     @model_validator(mode="after")
     def _has_reason(self) -> Self:
@@ -93,6 +97,11 @@ class Finding(BaseModel):
     def tests_stack(self) -> bool:
         """A model, an old wheel or a caller's mistake says nothing of this stack."""
         return self.evidence in ("device", "emulated") and self.blames_stack
+
+    @property
+    def is_routine(self) -> bool:
+        """One of a survey's hundreds of findings that its picture tells well enough."""
+        return self.survey is not None and self.verdict in ("clean", "skipped")
 
     @property
     def shows_fault(self) -> bool:
@@ -239,6 +248,10 @@ class CaseRecord(BaseModel):
     def cut_short(self) -> bool:
         """Whether the notebook stopped or its link was lost, so that another try may say more."""
         return bool(self.error) or any(LOST_LINK in finding.reason for finding in self.findings)
+
+    @property
+    def has_more(self) -> bool:
+        return any(finding.measurements.get(LEFT_TO_RESUME) for finding in self.findings)
 
     @property
     def verdict(self) -> Verdict | None:

@@ -18,7 +18,17 @@ from pydantic import BaseModel, ValidationError
 
 from casebook.cases import first_complaint, read_text
 from casebook.problems import CasebookError
-from casebook.runs.records import DECIDED, FORMAT, CaseRecord, Finding, Header, Operators, StackFacts, add_up
+from casebook.runs.records import (
+    DECIDED,
+    FORMAT,
+    INCIDENTAL,
+    CaseRecord,
+    Finding,
+    Header,
+    Operators,
+    StackFacts,
+    add_up,
+)
 
 LOCAL_RUNS = Path("runs")
 MAX_FILE_BYTES = 6_000_000
@@ -69,6 +79,9 @@ class Run:
         old, new = self.cases[case], newer.cases[case]
         if new.verdict == "reproduced" and old.verdict != "reproduced":
             return False
+        asked = [{name: it.parameters[name] for name in it.parameters.keys() - INCIDENTAL} for it in (old, new)]
+        if old.versions == new.versions and old.verdict == "reproduced" != new.verdict and asked[0] != asked[1]:
+            return True  # other sizes, as in a sweep, do not take a fault back
         if old.versions == new.versions:
             return (old.decided and not new.decided) or new.decided_checks < old.decided_checks
         # A revised case may skip a check on purpose. Anyone can repeat a control or the emulator, so theirs may go.

@@ -10,15 +10,18 @@ import nbformat
 from casebook.cases import Case
 from casebook.cases.parameters import code_digest, declared_parameters
 from casebook.emulator.builds import DEFAULT_RELEASE
+from casebook.notebook.figures import as_png
 from casebook.notebook.reproducer import is_own_code
+from casebook.notebook.survey import picture
 from casebook.problems import CasebookError
-from casebook.runs.exhibits import Reproducer
+from casebook.runs.exhibits import Figure, Reproducer
 from casebook.runs.known_stacks import Result
-from casebook.runs.outputs import Output, StoredCell, read_cells
+from casebook.runs.outputs import Output, Picture, StoredCell, read_cells
 from casebook.runs.records import INCIDENTAL, CaseRecord
 from casebook.runs.store import LOCAL_RUNS
 from casebook.site.evidence import Evidence
 from casebook.site.render import Renderer, markdown_text
+from casebook.site.stack_pages import STACKS_WITH_FIGURES
 
 _USUAL_TARGET = "gfx1201"  # the one that scripts/run emulates
 
@@ -50,9 +53,22 @@ def chapter_page(case: Case, evidence: Evidence, render: Renderer, complaints: l
     emulated = [row for row in evidence.emulated if case.name in row.cells]
     history = render.block("tables.history", case, *evidence.history(case.name), emulated, controls)
     parts += ["## Results on every stack", history]
+    if case.kind == "survey":
+        parts.append(render.block("chapter.surveys", _survey_pictures(case, evidence)))
     if case.sources or case.reports:
         parts += ["## Sources", render.block("chapter.sources", case)]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _survey_pictures(case: Case, evidence: Evidence) -> list[tuple[Result, Picture]]:
+    pictures = []
+    for stack in [stack for stack in evidence.stacks if case.name in stack.results][:STACKS_WITH_FIGURES]:
+        result = stack.results[case.name]
+        if passes := [found.survey for found in result.record.findings if found.survey]:
+            drawn, caption = picture.draw_survey(passes), picture.describe(passes)
+            figure = Figure(caption=caption, alt=picture.ALT + caption, evidence=stack.facts.evidence)
+            pictures.append((result, Picture(figure, as_png(drawn), drawn.canvas.get_width_height())))
+    return pictures
 
 
 def _outputs_for(sources: list[str], stored: list[StoredCell], edits_are_cosmetic: bool) -> list[list[Output]]:
@@ -77,6 +93,7 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
         not record.error,
         is_local and _has_own_parameters(case, record),  # whoever set them builds the book to see what they did
         on_card and at_fault,
+        case.kind == "survey" and (is_local, stack.vendor != "cpu" and not stack.emulator),  # a GPU reaches every limit
         emulated and at_fault,
         record.decided,
         on_card,

@@ -9,7 +9,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from casebook.notebook.survey.scripts import fault_files
 from casebook.runs.outputs import Picture
+from casebook.runs.records import Finding, StackFacts
 
 
 def with_code_spans(text: str) -> Markup:
@@ -49,6 +51,7 @@ class Renderer:
             auto_reload=False,
         )
         self._environment.filters |= {"code_spans": with_code_spans, "measure": _measure, "stored": self._store_picture}
+        self._environment.filters["handed_over"] = self._store_fault_files
         self._environment.tests["picture"] = lambda value: isinstance(value, Picture)
 
     def html(self, macro: str, *arguments: Any) -> str:
@@ -63,6 +66,12 @@ class Renderer:
         (self.site / path).parent.mkdir(parents=True, exist_ok=True)
         (self.site / path).write_bytes(content.encode() if isinstance(content, str) else content)
         return f"../{path}"
+
+    def _store_fault_files(self, finding: Finding, stack: StackFacts) -> list[tuple[str, str, str]]:
+        """The name, the link and the text of each."""
+        files = fault_files(finding, stack)
+        folder = hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+        return [(name, self.store(f"downloads/{folder}/{name}", text), text) for name, text in files.items()]
 
     def _store_picture(self, picture: Picture) -> str:
         return self.store(f"figures/{hashlib.sha256(picture.png).hexdigest()[:16]}.png", picture.png)

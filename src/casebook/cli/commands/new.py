@@ -1,13 +1,22 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 
-def command(name: Annotated[str, typer.Argument(help="Such as conv-wrong-border.")]) -> None:
+def command(
+    name: Annotated[str, typer.Argument(help="Such as conv-wrong-border.")],
+    finding: Annotated[
+        str | None,
+        typer.Option(metavar="CHECK", help='Write it for a fault that the survey found, as in "mm forward".'),
+    ] = None,
+    run: Annotated[
+        Path | None, typer.Option("--run", metavar="RUN", help="The run that found it. Default: the newest in runs/.")
+    ] = None,
+) -> None:
     """Start a case: notebooks/NAME.py and its facts, ready to run."""
     import re
     from importlib.resources import files
-    from pathlib import Path
 
     from casebook.cases import NAME_PATTERN, all_cases
     from casebook.problems import CasebookError
@@ -17,8 +26,17 @@ def command(name: Annotated[str, typer.Argument(help="Such as conv-wrong-border.
     notebook, facts = Path("notebooks", f"{name}.py"), Path("notebooks", f"{name}.toml")
     if notebook.exists() or facts.exists() or any(case.name == name for case in all_cases()):
         raise CasebookError(f'There is a case "{name}" already. Choose another name.')
-    templates = files("casebook.cases") / "templates"
+    if finding is not None:
+        from casebook.notebook.survey.handover import chapter_of
+
+        source, declared = chapter_of(name, finding, run)
+    elif run:
+        raise CasebookError('--run says where a finding is. Name that too, as in --finding "mm forward".')
+    else:
+        templates = files("casebook.cases") / "templates"
+        source = (templates / "new-case.py.txt").read_text().replace('"NAME"', f'"{name}"')
+        declared = (templates / "new-case.toml").read_text()
     notebook.parent.mkdir(exist_ok=True)
-    notebook.write_text((templates / "new-case.py.txt").read_text().replace('"NAME"', f'"{name}"'))
-    facts.write_text((templates / "new-case.toml").read_text())
+    notebook.write_text(source, encoding="utf-8")
+    facts.write_text(declared, encoding="utf-8")
     print(f"Wrote {notebook} and {facts}. Try it: casebook run {name}")

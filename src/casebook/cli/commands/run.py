@@ -24,18 +24,28 @@ def command(
     declared_only: Annotated[
         bool, typer.Option("--declared-only", help="With --emulate: of the named cases, just those declared for it.")
     ] = False,
+    sweeps: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="NAME=A,B,C", help="A run for each value, or each combination of several."),
+    ] = None,
 ) -> None:
     """Run cases on a stack, and store the run."""
     from casebook.cases import all_cases, find_case
-    from casebook.cases.parameters import assign_parameters
-    from casebook.cli.run_table import print_run
+    from casebook.cases.parameters import assign_parameters, sweep_points
+    from casebook.cli.run_table import print_run, print_sweep, sweep_rows
     from casebook.problems import CasebookError
     from casebook.runner.stacks_file import NamedStack, read_stacks
     from casebook.terminal import print_json, progress
 
+    if sweeps and not names:
+        raise CasebookError("--sweep needs a case, as in: casebook run mlp-large-batch --sweep width=960,1920")
     cases = list({case.name: case for case in map(find_case, names)}.values()) if names else all_cases()
-    parameters = assign_parameters(cases, assignments or [])
-    for chosen in parameters.values():  # the same two things, spelled as parameters
+    waiting = [] if names else [case.name for case in cases if case.kind == "survey"]
+    cases = [case for case in cases if case.name not in waiting]
+    points = sweep_points(sweeps or [], assignments or [])
+    parameters = {point: assign_parameters(cases, [*(assignments or []), *point]) for point in points}
+    for chosen in (chosen for by_case in parameters.values() for chosen in by_case.values()):
+        # The same two things, spelled as parameters.
         device, python = chosen.pop("device", device), chosen.pop("python", None) or python
     if stacks_file and python:
         raise CasebookError("--python and --stacks both name the stack. Give one of them.")
@@ -49,37 +59,56 @@ def command(
     for name in {name for stack in stacks for name in stack.cases} - {case.name for case in cases}:
         find_case(name)
 
-    from casebook.runner.running import Plan, run_stack
+    from casebook.notebook.survey.handover import write_fault_files
+    from casebook.runner.running import Plan, run_plans
 
-    plan = Plan(cases, parameters, results, resume, named=bool(names) and not declared_only)
+    named = bool(names) and not declared_only
+    plans = [Plan(cases, parameters[point], results, resume, named, point=point) for point in points]
+    plan = plans[0]
     left_out = sorted({name for stack in stacks for name in plan.left_out(stack)})
     if not (stacks := [stack for stack in stacks if plan.cases_for(stack)]):
         if stacks_file:
             raise CasebookError(f"No stack of {stacks_file} lists these cases.")
         raise CasebookError(f"Not declared for the emulator: {', '.join(left_out)}. So it has nothing to run.")
-    runs: list[Any] = []
+    done: list[tuple[Plan, Any]] = []
     problems: list[str] = []
     if slurm:
         from casebook.runner.cluster import run_on_slurm
 
-        runs, problems = run_on_slurm(stacks, plan)
+        done, problems = run_on_slurm(stacks, plans)
     for stack in [] if slurm else stacks:
         try:
-            runs.append(run_stack(stack, plan))
+            done += zip(plans, run_plans(stack, plans), strict=True)
         except CasebookError as error:
             if not stacks_file:
                 raise
             problems.append(f"{stack.name}: {error}")  # one missing image must not cost the other stacks
+    runs = [run for _, run in done]
     problems += [f"{name} stopped: {case.error}" for run in runs for name, case in run.cases.items() if case.error]
+    written = [path for run in runs for path in write_fault_files(run)]
 
     if as_json:
         documents = [run.as_json() for run in runs]
         findings = [finding for document in documents for finding in document["findings"]]
         matrix = {"format": 1, "stack": None, "findings": findings, "runs": documents}
-        print_json((matrix if stacks_file or not runs else documents[0]) | {"problems": problems, "left_out": left_out})
-    for run in [] if as_json else runs:
+        notes: dict[str, Any] = {
+            "problems": problems,
+            "left_out": left_out,
+            "not_named": waiting,
+            "fault_files": list(map(str, written)),
+        }
+        notes |= {"sweep": sweep_rows([(it.point, run) for it, run in done])} if sweeps else {}
+        print_json((matrix if stacks_file or sweeps or not runs else documents[0]) | notes)
+    elif sweeps:
+        print_sweep([(it.point, run) for it, run in done])
+    for run in [] if as_json or sweeps else runs:
         print_run(run)
         print(f"The run is in {run.folder}")
+    for folder in [] if as_json else dict.fromkeys(path.parent for path in written):
+        print(f"Each fault's reproducer and report are in {folder}")
+        print('To make a chapter of one: casebook new NAME --finding "CHECK"')
+    if waiting and not as_json:
+        print(f"Not run, as it waits to be named: {', '.join(waiting)}.")
     if left_out and not as_json:
         print(f"The emulator left out these cases, which are not declared for it: {', '.join(left_out)}.")
     for problem in problems:

@@ -1,7 +1,6 @@
 """Draws a survey: operators down, limits across, and one mark for all the cells of a pass at a limit."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -44,7 +43,7 @@ def _mark(states: set[str]) -> str:
     return "refused" if "refused" in states else "not tried"
 
 
-def describe(passes: Iterable[Surveyed]) -> str:
+def describe(passes: list[Surveyed]) -> str:
     passes = [it for it in passes if it.cells or it.unreached]
     judged = [it for it in passes if it.cells.keys() & {"right", *FAILURES}]
     calls = sum(len(it.cells.get(state, [])) for it in judged for state in ("right", *FAILURES))
@@ -54,18 +53,18 @@ def describe(passes: Iterable[Surveyed]) -> str:
     return f"{calls:,} calls of {operators}{f' of the {asked}' if operators < asked else ''} operators got a verdict. {found}"
 
 
-def draw_survey(passes: Iterable[Surveyed]) -> Figure:
+def draw_survey(passes: list[Surveyed]) -> Figure:
     """An operator that the emulator leaves to the CPU gets no row."""
     marks = {(it.operator, it.backward): marks_of(it) for it in passes if it.cells or it.unreached}
-    idle = {it.operator for it in passes if "on the CPU" in it.cells and "right" not in it.cells and not it.backward}
-    names = [name for name in BY_NAME if (name, False) in marks and name not in idle] or list(idle)[:1]
+    idle = {it.operator for it in passes if it.cells.keys() == {"on the CPU"} and not it.backward}
+    names = [name for name in BY_NAME if (name, False) in marks and name not in idle]
     rows: list[str] = []  # a family's heading is in capitals
     for name in names:
         rows += [heading, name] if (heading := BY_NAME[name].family.upper()) not in rows else [name]
     split = len(rows) if len(rows) <= _MOST_IN_ONE_PANEL else (len(rows) + 1) // 2
     split -= bool(rows) and rows[split - 1].isupper()
     parts = [part for part in (rows[:split], rows[split:]) if part] or [[]]
-    tallest = max(map(len, parts))
+    tallest = max(1, *map(len, parts))
     figure, panels = new_figure(len(parts), height=1.35 + tallest * _ROW_INCHES * (3 - len(parts)), squeeze=False)
     for panel, part in zip(panels[0], parts, strict=True):
         _draw_rows(panel, part, marks, tallest)
@@ -75,7 +74,9 @@ def draw_survey(passes: Iterable[Surveyed]) -> Figure:
 
 
 def _draw_rows(panel: Any, rows: list[str], marks: dict[tuple[str, bool], dict[str, str]], height: int) -> None:
-    columns = {(backward, limit): place + 9 * backward for backward in (False, True) for place, limit in enumerate(LIMITS)}
+    columns = {
+        (backward, limit): place + 9 * backward for backward in (False, True) for place, limit in enumerate(LIMITS)
+    }
     for label, style in _MARKS.items():
         points = [
             (column, row)
@@ -90,7 +91,9 @@ def _draw_rows(panel: Any, rows: list[str], marks: dict[tuple[str, bool], dict[s
     panel.tick_params(length=0, labeltop=True, labelbottom=False)
     panel.spines[:].set_visible(False)
     for row, (name, label) in enumerate(zip(rows, panel.get_yticklabels(), strict=True)):
-        at_fault = any(mark in ("wrong", "crashes") for back in (False, True) for mark in marks.get((name, back), {}).values())
+        at_fault = any(
+            mark in ("wrong", "crashes") for back in (False, True) for mark in marks.get((name, back), {}).values()
+        )
         if name.isupper():
             label.set(fontweight="bold", fontsize=7)
         elif at_fault:

@@ -11,18 +11,19 @@ from typing import cast
 from casebook.cases import all_cases
 from casebook.notebook.chapter import Chapter
 from casebook.notebook.checks import Ruling
+from casebook.notebook.maps import Map
 from casebook.notebook.survey import picture
 from casebook.notebook.survey.cells import LIMITS, PACES, Cell
 from casebook.notebook.survey.operators import BY_NAME, FAMILIES, OPERATORS, Operator
 from casebook.notebook.survey.scripts import fault_files
 from casebook.notebook.survey.sweeping import Budget, Sweep
 from casebook.notebook.survey.tracing import Traced, Tracer, Tried, causes_among
-from casebook.notebook.survey.trying import Answers, Journal, LinkLost, Prober
+from casebook.notebook.survey.trying import Answers, Journal, LinkLost, Prober, has_failed
 from casebook.problems import CasebookError, did_you_mean
 from casebook.runs.known_faults import caveat, has_signature
-from casebook.runs.records import LEFT_TO_RESUME, Boundary, Finding, add_up
+from casebook.runs.records import LEFT_TO_RESUME, Boundary, add_up
 from casebook.runs.surveyed import CellState, Limit, Surveyed, SurveyFault, Untried
-from casebook.stack import Stack
+from casebook.stack import Outcome, Stack
 from casebook.worker.survey.checking import memory_of
 
 _MOST_HOST_MEMORY = 4e9
@@ -87,20 +88,22 @@ class Survey:
                 for cell, answer in sweep.found.values():
                     self._tried[cell.check].append((cell, answer))
             for check, tried in self._tried.items():
-                self._traced[check] = [self._trace(cause, tried) for cause in causes_among(tried)]
+                self._traced[check] = [self._trace(cause) for cause in causes_among(tried)]
         except LinkLost as lost:
             self._stopped = str(lost)
 
-    def _trace(self, cause: Tried, tried: Tried) -> Traced:
+    def _trace(self, cause: Tried) -> Traced:
         cell, answer = cause[0]
         key = "traced", cell.arguments, self._probe.seed
         if kept := self._journal.get(*key):
             edge = kept["boundary"] and Boundary(**kept["boundary"])
-            traced = Traced(Ruling(kept["verdict"], kept["reason"], edge), kept["fault"] and SurveyFault(**kept["fault"]))
+            traced = Traced(
+                Ruling(kept["verdict"], kept["reason"], edge), kept["fault"] and SurveyFault(**kept["fault"])
+            )
         else:
             print(f"Tracing {cell.check}", flush=True)
             in_time = not self._budget.spent() or not cell.axis
-            traced = Tracer(self._probe, cell, answer, tried).trace(with_edge=in_time)
+            traced = Tracer(self._probe, cell, answer).trace(with_edge=in_time)
             self._edges_left += not in_time
             if in_time:
                 dumped = {"boundary": traced.ruling.boundary, "fault": traced.fault}
@@ -134,18 +137,18 @@ class Survey:
         caption = picture.describe(passes)
         self._case.figure(picture.draw_survey, passes, caption=caption, alt=picture.ALT + caption, evidence="device")
 
-    def record(self) -> list[Finding]:
-        """Record a finding for each pass of each operator, and one more for each further fault. Returns the faults."""
-        findings = []
+    def record(self) -> None:
+        """Record a finding for each pass of each operator, and one more for each further fault."""
         for check, tried in self._tried.items():
             surveyed, traced = self._surveyed(tried), self._traced.get(check, [])
             operators = add_up(answer.operators for _, answer in tried)
             for place, it in enumerate(sorted(traced, key=lambda it: not it.fault) or [Traced(_ruling(tried), None)]):
                 own = surveyed if not place else Surveyed(operator=surveyed.operator, backward=surveyed.backward)
                 name = f"{check}, fault {place + 1}" if place else check
-                findings.append(self._case.record_pass(name, it.ruling, own.model_copy(update={"fault": it.fault}), operators))
-                self._case.offer(fault_files(findings[-1], self._case.facts))
-        return [finding for finding in findings if finding.verdict == "reproduced"]
+                finding = self._case.record_pass(name, it.ruling, own.model_copy(update={"fault": it.fault}), operators)
+                self._case.offer(fault_files(finding, self._case.facts))
+        if self._tried and not any(answer.failed for tried in self._tried.values() for _, answer in tried):
+            self._case.say("This run found no fault in the cells that it tried.", evidence="device")
 
     def record_coverage(self) -> None:
         """Say what was not tried, and why."""
@@ -162,9 +165,43 @@ class Survey:
         elif untried or self._edges_left:
             self._case.conclude("cells not tried", "device", "skipped", reason, **left)
 
-    def map_of(self, name: str) -> None:
-        """Right and wrong over an operator's first two axes, around its first fault if it has one."""
-        raise NotImplementedError
+    def show_map(self) -> None:
+        """Right and wrong over two axes: around a fault's edge, or else for the first operator that has two."""
+        if self._stopped or self._budget.spent() or not (chosen := self._to_map()):
+            self._case.say("This run has no map, for want of time or of an operator with two axes.", evidence="device")
+            return
+        cell, lengths = chosen
+        other, usual = next((axis, size) for axis, size in reversed(cell.sizes.items()) if axis != cell.axis)
+        widths = [usual // 2, usual, usual + usual // 2, 2 * usual]
+        outcomes = {}
+        for length, width in itertools.product(lengths, widths):
+            fits = cell.bytes_needed(self._pace) * length * width <= self._budget.memory * cell.length * usual
+            sizes = cell.sizes | {cell.axis: length, other: width}
+            too_large = Outcome("skipped", evidence=self._stack.evidence)
+            outcomes[length, width] = self._probe(cell, sizes=sizes).judged if fits else too_large
+        found = Map({cell.axis: lengths, other: widths}, outcomes, has_failed)
+        self._case.show_map(found, f"the {cell.check.split()[1]} pass of `{cell.operator.call}`, in {cell.dtype}")
+
+    def _to_map(self) -> tuple[Cell, list[int]] | None:
+        cells = {(cell.check, cell.name): (cell, answer) for tried in self._tried.values() for cell, answer in tried}
+        around = []
+        for check, traced in self._traced.items():
+            for it in traced:
+                edge = it.ruling.boundary
+                if (
+                    it.fault
+                    and edge
+                    and isinstance(good := edge.last_good, int)
+                    and isinstance(bad := edge.first_bad, int)
+                ):
+                    cell = cells.get((check, it.fault.cell), (None,))[0]
+                    if cell and cell.axis and len(cell.sizes) > 1:
+                        around.append((cell, sorted({max(good // 2, 1), good // 2 + 1, good * 3 // 4 + 1, good, bad})))
+        right = [cell for cell, answer in cells.values() if answer.state == "right" and cell.limit == "odd"]
+        plain = [(cell, [33, 256, 257, 4097]) for cell in right if len(cell.sizes) > 1]
+        return min(around, key=lambda pair: (pair[0].backward, len(pair[0].sizes)), default=None) or next(
+            iter(plain), None
+        )
 
     @staticmethod
     def _surveyed(tried: Tried) -> Surveyed:
@@ -195,4 +232,6 @@ def _ruling(tried: Tried) -> Ruling:
     why = WHY_UNTRIED[cast(Untried, answer.state)]
     if answer.state == "too slow":  # so small a call has hung
         return Ruling("inconclusive", answer.detail or why)
-    return Ruling("skipped", f"no cell got a verdict: {why}" + (f" ({answer.detail})" if answer.state != "on the CPU" else ""))
+    return Ruling(
+        "skipped", f"no cell got a verdict: {why}" + (f" ({answer.detail})" if answer.state != "on the CPU" else "")
+    )

@@ -8,7 +8,7 @@ from casebook.notebook.checks import Edge, Ruling
 from casebook.notebook.safeguards import doubt_about_fault
 from casebook.notebook.survey.cells import ELEMENTS, LENGTHS, LIMITS, Cell
 from casebook.notebook.survey.scripts import reproducer_functions
-from casebook.notebook.survey.trying import Answer, Prober, failure_of
+from casebook.notebook.survey.trying import Answer, Prober, has_failed
 from casebook.runs.records import Boundary
 from casebook.runs.surveyed import SurveyFault, Witness
 from casebook.search import search
@@ -29,7 +29,9 @@ class Traced:
 def causes_among(tried: Tried) -> list[Tried]:
     """One pass's failing cells, grouped. Failures at limits of one kind, or that a small call has too, are one."""
     groups: list[Tried] = []
-    for cell, answer in sorted((pair for pair in tried if pair[1].failed), key=lambda pair: LIMITS.index(pair[0].limit)):
+    for cell, answer in sorted(
+        (pair for pair in tried if pair[1].failed), key=lambda pair: LIMITS.index(pair[0].limit)
+    ):
         group = next((group for group in groups if _explains(group[0][0], cell)), None)
         if group is None:
             groups.append(group := [])
@@ -47,30 +49,34 @@ def _explains(first: Cell, later: Cell) -> bool:
 class Tracer:
     """Follows one failing cell."""
 
-    def __init__(self, probe: Prober, cell: Cell, answer: Answer, tried: Tried) -> None:
-        self._probe, self._cell, self._tried = probe, cell, tried
+    def __init__(self, probe: Prober, cell: Cell, answer: Answer) -> None:
+        self._probe, self._cell = probe, cell
         self._answers = {cell.length: answer}
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[Outcome] = [answer.outcome] if answer.outcome else []
 
     def trace(self, with_edge: bool) -> Traced:
         first = self._answers[self._cell.length]
-        ruling = Ruling("reproduced", f"failing at {self._cell.name}: {first.detail}")
+        ruling = Ruling("reproduced", f"at {self._cell.name}: {first.detail}")
         if self._cell.limit == "small":
             ruling = self._contrast(first) or ruling
-        if with_edge and self._cell.axis:
+        if self._cell.axis and (with_edge or self._cell.limit == "small"):
             ruling = self._edge()
+        elif self._cell.axis:
+            self._ask(self._cell.small)  # an emulated fault needs a control
         if ruling.verdict != "reproduced":
             return Traced(ruling, None)
-        cell, answer = self._clearest(ruling.boundary, first)
+        cell, answer = self._clearest(first)
         fields = answer.notes | cell.arguments | {"failure": answer.state, "seed": self._probe.seed}
         witness = Witness.model_validate(fields | {"summary": answer.detail})
         functions = reproducer_functions(cell.operator, cell.backward, witness)
         proof = self._probe.stack.probe(run_reproducer, fresh=True, functions=functions)
-        if not failure_of(proof):
+        if not has_failed(proof):
             return Traced(ruling.doubted(f"its reproducer did not fail ({proof.reason})"), None)
         if proof.evidence == "emulated" and (doubt := doubt_about_fault(proof, self._outcomes)):
             return Traced(ruling.doubted(doubt), None)
-        fault = SurveyFault(witness=witness, cell=self._cell.name, script=code_digest(functions), proof=proof.reason[:600])
+        fault = SurveyFault(
+            witness=witness, cell=self._cell.name, script=code_digest(functions), proof=proof.reason[:600]
+        )
         return Traced(ruling, fault.model_copy(update={"operators": self._operators()}))
 
     def _contrast(self, failure: Answer) -> Ruling | None:
@@ -95,10 +101,7 @@ class Tracer:
 
     def _ask(self, cell: Cell, fresh: bool = False) -> Answer:
         answer = self._probe(cell, fresh)
-        assert answer.outcome
-        # To a search, a call that was not judged has no answer.
-        judged = answer.failed or answer.state == "right"
-        self._outcomes.append(answer.outcome if judged else replace(answer.outcome, status="skipped"))
+        self._outcomes.append(answer.judged)
         return answer
 
     def _fails(self, length: int, fresh: bool = False) -> bool | None:
@@ -118,7 +121,7 @@ class Tracer:
             if good < hint < bad and (failed := self._fails(hint)) is not None:
                 good, bad = (good, hint) if failed else (hint, bad)
         found = search(range(good, bad + 1, step), self._fails, scan=False)
-        ruling = Edge(cell.axis, self._probe.stack.evidence, found, self._outcomes, lambda it: bool(failure_of(it))).ruling()
+        ruling = Edge(cell.axis, self._probe.stack.evidence, found, self._outcomes, has_failed).ruling()
         others = ", ".join(f"{axis} = {size}" for axis, size in cell.sizes.items() if axis != cell.axis)
         setting = f"In {cell.dtype}, {cell.layout} layout" + (f", with {others}" if others else "")
         if ruling.boundary and cell.limit in ELEMENTS and found.last_good:
@@ -137,7 +140,7 @@ class Tracer:
         first_wrong = [index for index in place if index is not None][:1]
         return [size + offset for size in (*limits, *first_wrong) for offset in (0, 1, -1)]
 
-    def _clearest(self, edge: Boundary | None, first: Answer) -> tuple[Cell, Answer]:
+    def _clearest(self, first: Answer) -> tuple[Cell, Answer]:
         """The smallest call that fails beyond doubt, or else the one that fails worst."""
         failures = {length: answer for length, answer in sorted(self._answers.items()) if answer.failed}
         failures = failures or {self._cell.length: first}

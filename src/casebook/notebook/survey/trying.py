@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -42,6 +42,16 @@ class Answer:
     @property
     def failed(self) -> bool:
         return self.state in FAILURES
+
+    @property
+    def judged(self) -> Outcome:
+        """Its outcome as a search or a map should take it: a call that got no verdict is skipped."""
+        assert self.outcome
+        return self.outcome if self.failed or self.state == "right" else replace(self.outcome, status="skipped")
+
+
+def has_failed(outcome: Outcome) -> bool:
+    return failure_of(outcome) is not None
 
 
 def failure_of(outcome: Outcome) -> Failure | None:

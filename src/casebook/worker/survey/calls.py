@@ -135,7 +135,7 @@ def repeated(block: Any, dim: int, length: int) -> Any:
 
 
 def pulled_apart(block: Any, dim: int, length: int, fill: float) -> Any:
-    """The block's two halves at the two ends, with `fill` between them."""
+    """Puts the block's two halves at the two ends, with `fill` between them."""
     head, tail = block.chunk(2, dim)
     whole = block.new_full([length if place == dim else size for place, size in enumerate(block.shape)], fill)
     whole.narrow(dim, 0, head.shape[dim]).copy_(head)

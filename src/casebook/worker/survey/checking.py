@@ -18,7 +18,9 @@ from casebook.worker.survey.running import Attempt, Results, in_float64, own_wor
 from casebook.worker.survey.shortening import Shortcut, shortcut_for
 
 # A launch or a library failed. Any other error is torch declining the call, which harms nothing.
-DEVICE_FAILURE = r"(HIP|CUDA) error(?!.*NOT_SUPPORTED)|hipError|miopenStatus(Unknown|Internal)|(EXECUTION_FAILED|INTERNAL_ERROR)"
+DEVICE_FAILURE = (
+    r"(HIP|CUDA) error(?!.*NOT_SUPPORTED)|hipError|miopenStatus(Unknown|Internal)|(EXECUTION_FAILED|INTERNAL_ERROR)"
+)
 
 
 def check_call(

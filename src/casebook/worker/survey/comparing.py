@@ -43,8 +43,8 @@ def bounds_for(work: Workload, shortcut: Shortcut, room: float) -> Results:
 
     number = torch.finfo(getattr(torch, work.dtype))
     sums_whole_axis = shortcut.whole_periods or not shortcut.middle
-    longest = max(size for axis, size in work.sizes.items() if sums_whole_axis or axis != work.axis or size < _TERMS[0])
-    per_size, per_spread = rounding_rates(number.eps, min(max(longest, _TERMS[0]), _TERMS[1]))
+    summed = [size for axis, size in work.sizes.items() if sums_whole_axis or axis != work.axis]
+    per_size, per_spread = rounding_rates(number.eps, min(max([*summed, _TERMS[0]]), _TERMS[1]))
     room *= HEADROOM if work.dtype == "float32" else 1.5  # one call may be several operators, which each round
     floor = HEADROOM * max(16 * number.tiny * number.eps, min(number.tiny, 2.0**-120))
     bounds = {}

@@ -14,7 +14,8 @@ from casebook.worker.survey.running import Results, in_float64
 
 _STEP = 2 * PERIOD  # a stride of two halves it
 _SHORTEST = 5 * END
-_NEUTRAL = (0.0, -8192.0, 1.0)  # to a sum, to a softmax, to a product
+_NEUTRAL = (1.0, 0.0)  # to a product, to a sum
+_NEUTRAL_TO_SOFTMAX = -8192.0
 _MOST_WRITTEN_OUT = 2**21  # elements of the inputs, for a reference as large as the call
 
 
@@ -62,7 +63,10 @@ def _shortcuts(work: Workload, length: int) -> Iterator[Shortcut]:
     if len(grown) > 1:
         return
     signal_dim = grown[0] if grown else None
-    for fill in (None, *_NEUTRAL) if grown else (*_NEUTRAL, None):
+    # Times another input, so large a number is of either sign, and leaves nothing but rounding.
+    alone = sum(tensor.is_float and work.axis in tensor.dims for tensor in work.tensors) == 1
+    neutral = [*_NEUTRAL, _NEUTRAL_TO_SOFTMAX] if alone else _NEUTRAL
+    for fill in (None, *neutral) if grown else (*neutral, None):
         if not _holding(forward, short, Middle(fill))[0]:
             continue
         whole_periods = fill is None and short % PERIOD == 0 and not _holding(forward, short + 2, Middle())[0]
@@ -78,6 +82,8 @@ def _holding(work: Workload, short: int, middle: Middle) -> tuple[Results, dict[
         first, second = (in_float64(work, size, middle) for size in (short, short + _STEP))
     except RuntimeError:  # the fill is outside the operator's domain
         return {}, {}
+    if not work.backward and first["output"].numel() > 1 and first["output"].max() == first["output"].min():
+        return {}, {}  # the fill alone decides it
     growths = {name: _growth(first[name], second[name]) for name in first}
     held = {name: growth for name, growth in growths.items() if growth is not None}
     return {name: first[name] for name in held}, held
@@ -87,8 +93,7 @@ def _growth(first: Any, second: Any) -> Growth | None:
     import torch
 
     grown = [dim for dim, size in enumerate(first.shape) if size != second.shape[dim]]
-    drowned = first.numel() > 1 and bool(first.max() == first.min())  # the fill alone decides it
-    if len(grown) > 1 or drowned or not first.isfinite().all():
+    if len(grown) > 1 or not first.isfinite().all():
         return None
     growth, predicted = Growth(), first
     if grown:

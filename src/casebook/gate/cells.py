@@ -1,0 +1,36 @@
+"""Which cells of one pass differ between two surveys."""
+
+from collections import defaultdict
+from typing import Literal, get_args
+
+from casebook.runs.surveyed import CellState, Failure, Surveyed
+
+CellChange = Literal["regressed", "fixed", "not_compared"]
+_FAILURES = get_args(Failure)
+_MOST_NAMED = 4
+
+
+def changed_cells(old: Surveyed, new: Surveyed) -> list[tuple[CellChange, str]]:
+    before, after = old.states, new.states
+    moves: dict[CellChange, list[str]] = defaultdict(list)
+    for cell in before | after:
+        if change := _change(before.get(cell), after.get(cell)):
+            moves[change].append(f"{cell} ({before.get(cell, 'not tried')}, then {after.get(cell, 'not tried')})")
+    if "regressed" in moves:  # the cells behind a new fault are not tried, which says no more
+        moves.pop("not_compared", None)
+    return [
+        (change, "; ".join(cells[:_MOST_NAMED]) + f"; and {len(cells) - _MOST_NAMED} more" * (len(cells) > _MOST_NAMED))
+        for change, cells in moves.items()
+    ]
+
+
+def _change(before: CellState | None, after: CellState | None) -> CellChange | None:
+    if before == after:
+        return None
+    if before == "right" and after in (*_FAILURES, "refused"):  # a refusal is no fault, but it stops a model that ran
+        return "regressed"
+    if after == "right":
+        return "fixed" if before in (*_FAILURES, "refused") else None
+    if after in _FAILURES:
+        return "regressed" if before == "refused" else None if before in _FAILURES else "not_compared"
+    return "not_compared" if before in ("right", *_FAILURES) else None
