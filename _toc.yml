@@ -47,6 +47,7 @@ parts:
       - file: book/manual/doctor
       - file: book/manual/targets
       - file: book/manual/hunt
+      - file: book/manual/survey
       - file: book/manual/writing-a-case
       - file: book/manual/runs
       - file: book/manual/benchmarks

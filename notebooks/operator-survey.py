@@ -34,20 +34,21 @@ survey.run()
 survey.show()
 
 # %% [markdown]
-# One mark stands for several calls, which we call *cells*. They differ in their long axis, their type and their layout in memory.
+# One mark stands for several calls, which we call *cells*. They differ in their long axis, their type and their
+# layout in memory.
 #
 # | column | the call has | what breaks there |
 # |---|---|---|
 # | small | a few thousand elements | a type or a layout that a kernel reads wrongly |
-# | odd | an axis of 33, or of about 257 | the last, partly filled tile; code that expects 64 threads in a wave |
+# | odd | an axis of 33, or of about 257 | a partly filled tile; code that expects waves of 64 threads |
 # | round | an axis of up to 512 | the special kernels for aligned sizes |
 # | 2^16, 2^20, 2^24 | an axis just longer than that | a launch of more than 65,536 tiles |
 # | 2^31, 2^32 | a tensor with just more elements than that | an index of 32 bits |
 #
 # ## The faults
 #
-# The survey follows each failure to its edge, and writes a script that shows it. A fault counts only if that script fails too, in a
-# fresh process.
+# The survey follows each failure to its edge, and writes a script that shows it. A fault counts only if that script
+# fails too, in a fresh process.
 
 # %%
 survey.record()
@@ -55,7 +56,8 @@ survey.record()
 # %% [markdown]
 # `casebook new NAME --finding "CHECK"` turns one of them into a chapter of its own.
 #
-# An edge along one axis may move with another. If it makes a staircase on this map, what counts is the number of elements.
+# An edge along one axis may move with another. If it makes a staircase on this map, what counts is the number of
+# elements.
 
 # %%
 survey.show_map()
@@ -71,9 +73,9 @@ survey.record_coverage()
 # %% [markdown]
 # ## How a huge call is checked
 #
-# A float64 reference for four billion values would not fit in memory. So the survey repeats a block of 7 rows down the input.
-# The output must then repeat too, and a short call in float64 says what its rows should be.
-# No power of two is a multiple of 7, so an index that wraps around reads another row and shows.
+# A float64 reference for four billion values would not fit in memory. So the survey repeats a block of 7 rows down
+# the input. The output must then repeat too, and a short call in float64 says what its rows should be. No power of
+# two is a multiple of 7, so an index that wraps around reads another row and shows.
 #
 # Here is one cell. Change the call to try one of your own.
 
@@ -87,8 +89,9 @@ def tall_layer_norm(rows, device):
 case.table([{"rows": 70_000, "result": stack.probe(tall_layer_norm, rows=70_000)}], "One cell of the survey.")
 
 # %% [markdown]
-# Along an axis that is summed, the survey puts values at the two ends and zeros between them. The sum then does not depend on the
-# length, and a lost end shows at once. [The manual](../book/manual/survey.md) has the other rules, and what the survey cannot see.
+# Along an axis that is summed, the survey puts values at the two ends and zeros between them. The sum then does not
+# depend on the length, and a lost end shows at once. [The manual](../book/manual/survey.md) has the other rules, and
+# what the survey cannot see.
 #
 # ## Summary
 #

@@ -77,14 +77,16 @@ VOLUMES = "x: batch channels depth height width"
 CHANNELWISE = "w: channels; b: channels"
 ATTENDED = "q: batch heads queries head; k: batch heads keys head; v: batch heads keys head"
 SELF_ATTENDED = "q: batch heads tokens head; k: batch heads tokens head; v: batch heads tokens head"
+SAMPLED = "x: batch channels 5 5; grid: batch height width 2 ~place"
 MATRICES = "a: batch order order ~regular"
 SYSTEMS = f"{MATRICES}; b: batch order 2"
 SYMMETRIC = "(a + a.transpose(1, 2))"
 
 
-def _recurrent(gates: int, states: str, steps: str = "steps") -> str:
-    weights = f"wi: {gates}*hidden 8 ~weight; wh: {gates}*hidden hidden ~weight"
-    return f"x: batch {steps} 8; {states}; {weights}; bi: {gates}*hidden; bh: {gates}*hidden"
+def _recurrent(gates: int, states: str, one_step: bool = False) -> str:
+    given = [f"{state}: {'' if one_step else '1 '}batch hidden" for state in states]
+    weights = f"wi: {gates}*hidden 8 ~weight; wh: {gates}*hidden hidden ~weight; bi: {gates}*hidden; bh: {gates}*hidden"
+    return "; ".join(["x: batch 8" if one_step else "x: batch steps 8", *given, weights])
 
 
 _ONE_LAYER = "[wi, wh, bi, bh], True, 1, 0.0, True, False, True)[0]"
@@ -231,7 +233,7 @@ OPERATORS = [
         ("bilinear_antialias", "F.interpolate(x, scale_factor=0.5, mode='bilinear', antialias=True)", IMAGES),
         ("bicubic", "F.interpolate(x, scale_factor=2, mode='bicubic')", IMAGES),
         ("trilinear", "F.interpolate(x, scale_factor=2, mode='trilinear')", VOLUMES),
-        ("grid_sample", "F.grid_sample(x, grid, align_corners=True)", "x: batch channels 5 5; grid: batch height width 2 ~place"),
+        ("grid_sample", "F.grid_sample(x, grid, align_corners=True)", SAMPLED),
         ("pixel_shuffle", "F.pixel_shuffle(x, 2)", "x: batch 4*channels height width"),
         ("pad_constant", "F.pad(x, (1, 2, 2, 1))", IMAGES),
         ("pad_reflect", "F.pad(x, (1, 2, 2, 1), mode='reflect')", IMAGES),
@@ -240,11 +242,11 @@ OPERATORS = [
     ),
     *_family(
         "recurrent",
-        ("lstm", f"torch.lstm(x, (h, c), {_ONE_LAYER}", _recurrent(4, "h: 1 batch hidden; c: 1 batch hidden")),
-        ("gru", f"torch.gru(x, h, {_ONE_LAYER}", _recurrent(3, "h: 1 batch hidden")),
-        ("rnn", f"torch.rnn_tanh(x, h, {_ONE_LAYER}", _recurrent(1, "h: 1 batch hidden")),
-        ("lstm_cell", "torch.lstm_cell(x, (h, c), wi, wh, bi, bh)[0]", _recurrent(4, "h: batch hidden; c: batch hidden", "")),
-        ("gru_cell", "torch.gru_cell(x, h, wi, wh, bi, bh)", _recurrent(3, "h: batch hidden", "")),
+        ("lstm", f"torch.lstm(x, (h, c), {_ONE_LAYER}", _recurrent(4, "hc")),
+        ("gru", f"torch.gru(x, h, {_ONE_LAYER}", _recurrent(3, "h")),
+        ("rnn", f"torch.rnn_tanh(x, h, {_ONE_LAYER}", _recurrent(1, "h")),
+        ("lstm_cell", "torch.lstm_cell(x, (h, c), wi, wh, bi, bh)[0]", _recurrent(4, "hc", one_step=True)),
+        ("gru_cell", "torch.gru_cell(x, h, wi, wh, bi, bh)", _recurrent(3, "h", one_step=True)),
         effort=16, room=4,
     ),
     *_family(

@@ -16,7 +16,8 @@ ALT = "A grid of operators by limits, for the forward and the backward pass. "
 _MARKS: dict[str, dict[str, Any]] = {
     "wrong": {"marker": "X", "color": BAD, "markersize": 8, "markeredgewidth": 0},
     "crashes": {"marker": "^", "color": "black", "markersize": 7},
-    "right in every cell": {"marker": "o", "color": GOOD, "markersize": 4.5},
+    "behind a fault": {"marker": "x", "color": BAD, "markersize": 4, "markeredgewidth": 0.8},
+    "all right": {"marker": "o", "color": GOOD, "markersize": 4.5},
     "right in those tried": {"marker": "o", "color": GOOD, "markersize": 4.5, "markerfacecolor": "#bfdcec"},
     "refused": {"marker": "s", "color": UNKNOWN, "markersize": 4, "markerfacecolor": "white"},
     "not tried": {"marker": "_", "color": UNKNOWN, "markersize": 4},
@@ -38,8 +39,10 @@ def _mark(states: set[str]) -> str:
         return "wrong"
     if states & set(FAILURES):
         return "crashes"
+    if "behind a fault" in states:
+        return "behind a fault"
     if "right" in states:
-        return "right in every cell" if states <= {"right", "refused", "invalid"} else "right in those tried"
+        return "all right" if states <= {"right", "refused", "invalid"} else "right in those tried"
     return "refused" if "refused" in states else "not tried"
 
 
@@ -50,7 +53,8 @@ def describe(passes: list[Surveyed]) -> str:
     failing = list(dict.fromkeys(it.operator for it in judged if it.cells.keys() & set(FAILURES)))
     operators, asked = (len({it.operator for it in group}) for group in (judged, passes))
     found = f"Some fail in {', '.join(failing)}." if failing else "None fails."
-    return f"{calls:,} calls of {operators}{f' of the {asked}' if operators < asked else ''} operators got a verdict. {found}"
+    of_all = f" of the {asked}" if operators < asked else ""
+    return f"{calls:,} calls of {operators}{of_all} operators got a verdict. {found}"
 
 
 def draw_survey(passes: list[Surveyed]) -> Figure:
@@ -69,7 +73,15 @@ def draw_survey(passes: list[Surveyed]) -> Figure:
     for panel, part in zip(panels[0], parts, strict=True):
         _draw_rows(panel, part, marks, tallest)
     handles = [Line2D([], [], linestyle="", label=label, **style) for label, style in _MARKS.items()]
-    figure.legend(handles=handles, loc="outside upper center", ncols=6, fontsize=8, frameon=False, handletextpad=0)
+    figure.legend(
+        handles=handles,
+        loc="outside upper center",
+        ncols=7,
+        fontsize=8,
+        frameon=False,
+        handletextpad=0,
+        columnspacing=1,
+    )
     return figure
 
 

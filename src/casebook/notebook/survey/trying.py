@@ -16,6 +16,7 @@ from casebook.worker.oracle import VERSION as ORACLE_VERSION
 from casebook.worker.survey.checking import DEVICE_FAILURE, check_call
 
 FAILURES: tuple[Failure, ...] = get_args(Failure)
+_FIRST_CALL_PATIENCE = 6  # a library loads, and may compile, at its first call
 _BY_STATUS: dict[str, CellState] = {
     "timed out": "too slow",
     "out of memory": "no room",
@@ -69,7 +70,8 @@ class Prober:
     def __call__(self, cell: Cell, fresh: bool = False, **options: Any) -> Answer:
         notes: dict[str, Any] = {}
         arguments = {**cell.arguments, "seed": self.seed, "memory": self.memory, **options}
-        outcome = self.stack.probe(check_call, fresh=fresh, on_report=notes.update, **arguments)
+        timeout = self.stack.timeout * (_FIRST_CALL_PATIENCE if cell.limit == "small" else 1)
+        outcome = self.stack.probe(check_call, fresh=fresh, timeout=timeout, on_report=notes.update, **arguments)
         if outcome.status == "lost":
             raise LinkLost(outcome)
         state = self._state(outcome, reached=("output_shape" if cell.backward else "short") in notes)

@@ -1,7 +1,7 @@
 """Finds a short call whose results say what a long call's must be.
 
-If the inputs repeat along an axis, or are neutral between its ends, then a longer call's result is often the short one's
-with a piece of its middle repeated. Nothing declares where that holds. It is tried in float64, one step longer.
+If the inputs repeat along an axis, or are neutral between its ends, then a longer call's result is often the short
+one's with a piece of its middle repeated. Nothing declares where that holds. It is tried in float64, one step longer.
 """
 
 from __future__ import annotations
