@@ -60,9 +60,9 @@ class Job:
     point: tuple[str, ...] = ()  # of a sweep
 
     @property
-    def journal(self) -> Path | None:
+    def journal(self) -> str | None:
         """No part of the run, so `add` leaves it behind."""
-        return self.folder and self.folder.resolve() / ".progress" / f"{self.case.name}.jsonl"
+        return str(self.folder.resolve() / ".progress" / f"{self.case.name}.jsonl") if self.folder else None
 
 
 def stored_parameters(case: Case, chosen: Parameters) -> Parameters:
@@ -88,7 +88,7 @@ def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, N
     notebook = read_notebook(job.case)
     digest = notebook_digest(notebook)
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    context = RunContext(str(job.case.notebook), job.python, job.stack, job.relay, job.journal and str(job.journal))
+    context = RunContext(str(job.case.notebook), job.python, job.stack, job.relay, job.journal)
     started, error = time.perf_counter(), None
 
     def announce(cell: Any, **_: Any) -> None:

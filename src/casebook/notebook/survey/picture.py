@@ -49,7 +49,7 @@ def _mark(states: set[str]) -> str:
 def describe(passes: list[Surveyed]) -> str:
     passes = [it for it in passes if it.cells or it.unreached]
     judged = [it for it in passes if it.cells.keys() & {"right", *FAILURES}]
-    calls = sum(len(it.cells.get(state, [])) for it in judged for state in ("right", *FAILURES))
+    calls = sum(len(cells) for it in judged for state, cells in it.cells.items() if state in ("right", *FAILURES))
     failing = list(dict.fromkeys(it.operator for it in judged if it.cells.keys() & set(FAILURES)))
     operators, asked = (len({it.operator for it in group}) for group in (judged, passes))
     found = f"Some fail in {', '.join(failing)}." if failing else "None fails."

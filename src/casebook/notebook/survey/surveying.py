@@ -21,7 +21,7 @@ from casebook.notebook.survey.tracing import Traced, Tracer, Tried, causes_among
 from casebook.notebook.survey.trying import Answers, Journal, LinkLost, Prober, has_failed
 from casebook.problems import CasebookError, did_you_mean
 from casebook.runs.known_faults import caveat, has_signature
-from casebook.runs.records import LEFT_TO_RESUME, Boundary, add_up
+from casebook.runs.records import LEFT_TO_RESUME, Boundary, Verdict, add_up
 from casebook.runs.surveyed import CellState, Limit, Surveyed, SurveyFault, Untried
 from casebook.stack import Outcome, Stack
 from casebook.worker.survey.checking import memory_of
@@ -160,10 +160,10 @@ class Survey:
         reason = f"{untried.total():,} of {len(answers):,} cells got no verdict: {', '.join(parts)}"
         left = {LEFT_TO_RESUME: untried["no time"] + self._edges_left}
         if self._stopped or not self._memory.ok:
-            verdict = "skipped" if self._memory.status == "skipped" else "inconclusive"
+            verdict: Verdict = "skipped" if self._memory.status == "skipped" else "inconclusive"
             self._case.conclude("the survey", "device", verdict, self._stopped or self._memory.reason)
         elif untried or self._edges_left:
-            self._case.conclude("cells not tried", "device", "skipped", reason, **left)
+            self._case.conclude("cells not tried", "device", "skipped", reason, control=None, **left)
 
     def show_map(self) -> None:
         """Right and wrong over two axes: around a fault's edge, or else for the first operator that has two."""

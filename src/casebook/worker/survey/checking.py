@@ -115,7 +115,8 @@ def _wait_for(device: str) -> None:
 
 
 def _verdict(work: Workload, shortcut: Shortcut, bounds: Results, results: Results, pictures: bool) -> dict[str, Any]:
-    worst, drawn = 0.0, {}
+    worst = 0.0
+    drawn: dict[str, Any] = {}
     for name, reference in shortcut.results.items():
         got, growth = results[name].detach(), shortcut.growths[name]
         subject = f"the gradient of {name}" if work.backward else "the output"
@@ -166,7 +167,7 @@ def measure_growth(call: str, inputs: str, variants: list[Any]) -> dict[str, Any
     return {"gains": gains}
 
 
-def memory_of(device: str) -> dict[str, int]:
+def memory_of(device: str) -> dict[str, float]:
     """In bytes. An emulated GPU has the host's."""
     import torch
 
