@@ -114,9 +114,8 @@ def main() -> None:
         unplanted = [
             Path(it).name for it in scripts if subprocess.run([sys.executable, it], capture_output=True).returncode
         ]
-        print(
-            f"Named {named} of {len(chosen)}. Also at fault: {sorted(others)}. Failing with nothing planted: {unplanted}"
-        )
+        print(f"Named {named} of {len(chosen)}. Also at fault: {sorted(others)}.")
+        print(f"Scripts that fail with nothing planted: {unplanted}")
 
 
 if __name__ == "__main__":

@@ -95,6 +95,6 @@ case.table([{"rows": 70_000, "result": stack.probe(tall_layer_norm, rows=70_000)
 #
 # ## Summary
 #
-# - `casebook run operator-survey` tries every operator, forward and backward, and then as many limits as its budgets allow.
+# - `casebook run operator-survey` tries every operator in both passes, then as many limits as its budgets allow.
 # - A mark says "right" only of the cells that were tried.
 # - `casebook compare OLD NEW` lists the cells that changed between two stacks.
