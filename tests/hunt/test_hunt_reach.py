@@ -82,7 +82,7 @@ def test_racing_threads_raise_no_alarm_and_what_passes_through_no_operator_is_na
         "class JITFunction:\n    def __init__(self, fn): self.fn = fn\n    def run(self, *args, grid): pass\n"
     )
     source = """
-    import _thread, ctypes, subprocess, sys, torch
+    import _thread, ctypes, shutil, subprocess, sys, torch
     from triton.runtime.jit import JITFunction
 
     @JITFunction
@@ -95,14 +95,17 @@ def test_racing_threads_raise_no_alarm_and_what_passes_through_no_operator_is_na
     fused_softmax.run(torch.ops.mine.twice(torch.ones(3)), grid=(1,))
     torch.jit.CompilationUnit("def wave(x):\\n    return x.sin()\\n").wave(torch.ones(3))
     ctypes.CDLL(torch._C.__file__)
+    import psutil._psutil_linux
+    shutil.copy(psutil._psutil_linux.__file__, ".")
+    import _psutil_linux
     _thread.start_new_thread(int, ())
     subprocess.run([sys.executable, "-c", "import torch"])
     """
     done = hunt(THREADS + source)
     named = " ".join(row["op"] for row in done.found["unchecked"])
     assert done.returncode == 0 and done.found["calls"] > 900
-    for name in ("Triton kernel fused_softmax", "mine.twice", "TorchScript", "the library _C", "_thread", "child proc"):
-        assert name in named
+    kernels = ["Triton kernel fused_softmax", "mine.twice", "TorchScript", "library _C", "extension _psutil_linux"]
+    assert all(name in named for name in [*kernels, "_thread", "child processes"]) and "extension psutil" not in named
 
 
 def test_a_stack_without_the_module_gets_its_package(casebook, tmp_path):

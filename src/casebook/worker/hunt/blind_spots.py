@@ -95,7 +95,10 @@ def _triton_kernel(kernel: Any, *_: Any) -> str:
 def _extension(_: Any, spec: Any) -> str:
     is_foreign = not spec.origin.startswith(_TORCH_FOLDER) and not spec.name.startswith(("functorch.", "triton."))
     generated = spec.name.rpartition(".")[2] == "kernel" or "torchinductor" in spec.origin  # a compiled graph's
-    return f"the extension {spec.name}" if is_foreign and not generated and _has_kernels(spec.origin) else ""
+    # The user's own may be handed a tensor's address, whatever it links to.
+    is_own = spec.origin.startswith((os.getcwd() + os.sep, sys.path[0] + os.sep)) and not is_installed(spec.origin)
+    is_unseen = is_foreign and not generated and (is_own or _has_kernels(spec.origin))
+    return f"the extension {spec.name}" if is_unseen else ""
 
 
 def _own_library(_: Any, path: Any, *rest: Any) -> str:
