@@ -57,7 +57,7 @@ FAULTY = """
             if "allreduce" in str(operator) and os.environ["RANK"] == "1":
                 out[1].wait()
                 args[0][0][16:] *= 1.001
-            if operator is torch.ops.aten.exp.default:
+            if operator is torch.ops.aten.exp.default and not types:
                 out[5:] = 0
             return out
 
@@ -79,7 +79,7 @@ def test_healthy_collectives_are_checked_and_raise_no_alarm(hunt_ranks):
     found = json.loads(done.stdout)
     assert (done.returncode, found["faults"]) == (0, []) and "done 1 ['--lr', '1']" in done.stderr
     assert [own["collectives"] - own["collectives_checked"] for own in found["ranks"]] == [1, 1]
-    assert {row["op"] for row in found["unchecked"] if "c10d" in row["op"]} == {
+    assert {row["op"] for row in found["unchecked"] if not row["op"].startswith("aten.")} == {
         "c10d.send.default",
         "c10d.recv_.default",
     }
@@ -89,7 +89,9 @@ def test_each_fault_is_told_once_with_its_ranks_and_so_is_the_rank_that_failed(h
     source = """
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
         model(torch.randn(8, 4)).sum().backward()
-        torch.randn(9).exp()
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        from torch.distributed.tensor import DTensor, Shard
+        DTensor.from_local(torch.randn(9), mesh, [Shard(0)]).exp()
         real = dist.broadcast
         dist.broadcast = lambda tensor: (real(tensor, 1), tensor[rank * 9 :].zero_())
         dist.broadcast(torch.randn(9))
@@ -101,12 +103,12 @@ def test_each_fault_is_told_once_with_its_ranks_and_so_is_the_rank_that_failed(h
     faults = {fault["op"]: fault for fault in json.loads((tmp_path / "found/hunt.json").read_text())["faults"]}
     assert {name: (fault["ranks"], fault["location"]) for name, fault in faults.items()} == {
         "c10d.allreduce_.default": ([1], "train.py:6"),
-        "aten.exp.default": ([0, 1], "train.py:7"),
-        "c10d.broadcast_.default": ([0], "train.py:10"),
+        "aten.exp.default": ([0, 1], "train.py:9"),
+        "c10d.broadcast_.default": ([0], "train.py:12"),
     }
     assert done.returncode == 1 and "4 of 20 values" in done.stdout and faults["aten.exp.default"]["proven"]
     assert "Rank 0: a fault in aten.exp.default, c10d.broadcast_.default." in done.stdout
-    assert "Rank 1: The script failed at train.py:12: AssertionError" in done.stdout
+    assert "Rank 1: The script failed at train.py:14: AssertionError" in done.stdout
 
 
 def test_no_rank_outlives_a_hunt_that_is_stopped(hunt_ranks, tmp_path):

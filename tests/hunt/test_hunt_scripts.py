@@ -67,6 +67,7 @@ def test_a_script_that_cannot_be_vouched_for(hunt, source, answer):
     [
         (["gone.py"], "does not exist"),
         (["a.py", "--timeout", "0"], "above 0"),
+        (["a.py", "--nproc-per-node", "0"], "above 0"),
         (["a.py", "--out", "a.py/x"], "Cannot write"),
     ],
 )

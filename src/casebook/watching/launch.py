@@ -44,7 +44,9 @@ def read_command(words: list[str], after_dashes: int = 0, ranks: str | None = No
     elif not is_whole and words[:1] != ["-m"] and (flags := [word for word in before_dashes if word.startswith("-")]):
         # A slip in one of the hunt's own options must not pass for one of the script's.
         raise CasebookError(f"No such option: {flags[0]}. The script's own flags follow --. See --help.")
-    if ranks:
+    if ranks is not None:
+        if not re.fullmatch(r"[1-9]\d*|auto|[a-z]pu", ranks):
+            raise CasebookError(f"--nproc-per-node must be a number above 0, auto, cpu or gpu, not {ranks!r}.")
         launcher = [*(launcher or []), f"--nproc_per_node={ranks}"]
     if not words or words == ["-m"]:
         raise CasebookError("Name a script, or a module after -m. See --help.")

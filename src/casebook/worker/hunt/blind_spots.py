@@ -40,7 +40,7 @@ class BlindSpots:
             os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
         fusions = "its operators are seen, but not the kernels that it fuses them into"
         for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-            self._notice(script, "__call__", lambda *_: "TorchScript", fusions)
+            self._notice(script, "__call__", _torchscript, fusions)
         self._notice(torch.cuda.CUDAGraph, "replay", lambda *_: "a CUDA graph", "its replays run no operator")
         self._notice(importlib.machinery.ExtensionFileLoader, "create_module", _extension, _UNSEEN, counted=False)
         self._notice(ctypes.CDLL, "__init__", _own_library, _UNSEEN, counted=False)
@@ -86,6 +86,12 @@ class BlindSpots:
             return original(*args, **kwargs)
 
         setattr(holder, method, noticed)
+
+
+def _torchscript(function: Any, *_: Any) -> str:
+    """The methods of torch's C++ classes, such as a process group's, are of the same type."""
+    is_native = hasattr(function, "owner") and str(function.owner._type()).startswith("__torch__.torch.classes.")
+    return "" if is_native else "TorchScript"
 
 
 def _triton_kernel(kernel: Any, *_: Any) -> str:

@@ -16,6 +16,7 @@ from casebook.worker.emulators import own_emulator
 
 # Given a captured graph, the backend and a function that compiles a graph with it, returns what to run in its place.
 GraphWrapper = Callable[[Any, Any, Callable[[Any], Any]], Callable[..., Any]]
+_FAKE_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)  # not in the oldest releases
 
 
 class ScriptMode(_python_dispatch.TorchDispatchMode):
@@ -85,6 +86,13 @@ def wrap_compiled_graphs(mode: ScriptMode, wrap: GraphWrapper) -> None:
 def is_being_compiled() -> bool:
     """Whether Dynamo is tracing the caller, which must then stand aside."""
     return hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
+def is_rehearsal(types: Any) -> bool:
+    """Whether an operator is called on fake tensors, as compilers and DTensor do to learn its result's shape."""
+    if _FAKE_MODE is not None and torch._C._get_dispatch_mode(_FAKE_MODE):
+        return True
+    return bool(types) and any(kind.__name__ == "FakeTensor" for kind in types)
 
 
 def after_import(name: str, hook: Callable[[Any], None]) -> None:

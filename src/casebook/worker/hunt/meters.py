@@ -18,7 +18,14 @@ from casebook.worker.hunt.blind_spots import BlindSpots
 from casebook.worker.hunt.call import Call, tensors_in
 from casebook.worker.hunt.graph_capture import operators_in
 from casebook.worker.hunt.graph_source import graph_name
-from casebook.worker.hunt.hooks import ScriptMode, entered, follow_threads, is_being_compiled, wrap_compiled_graphs
+from casebook.worker.hunt.hooks import (
+    ScriptMode,
+    entered,
+    follow_threads,
+    is_being_compiled,
+    is_rehearsal,
+    wrap_compiled_graphs,
+)
 from casebook.worker.hunt.messages import Reading, Readings, Site
 from casebook.worker.hunt.places import Places
 from casebook.worker.hunt.replacements import wrap_replacements
@@ -60,6 +67,8 @@ class Meter(ScriptMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arrived = time.perf_counter()
+        if is_rehearsal(types):
+            return operator(*args, **kwargs or {})
         self._places.note_forward()
         return self._meet(str(operator), operator, args, kwargs or {}, arrived)
 

@@ -43,7 +43,7 @@ class OperatorChecker:
         note: Note = {}
         try:
             if not group.name.startswith(("aten.", "torch.")):
-                raise Uncheckable("it is not one of torch's own operators")
+                raise Uncheckable("it is not one of ATen's operators, so it has no reference")
             with unobserved():
                 parts = _parts(Call(group.name, args, kwargs))
                 call = parts[-1][1]

@@ -15,7 +15,14 @@ from casebook.worker.hunt.blind_spots import BlindSpots
 from casebook.worker.hunt.call import family_of, tensors_in
 from casebook.worker.hunt.collective_checks import CollectiveChecker
 from casebook.worker.hunt.graph_checks import watch_graph
-from casebook.worker.hunt.hooks import ScriptMode, entered, follow_threads, is_being_compiled, wrap_compiled_graphs
+from casebook.worker.hunt.hooks import (
+    ScriptMode,
+    entered,
+    follow_threads,
+    is_being_compiled,
+    is_rehearsal,
+    wrap_compiled_graphs,
+)
 from casebook.worker.hunt.messages import Note, Tally
 from casebook.worker.hunt.operator_checks import OperatorChecker
 from casebook.worker.hunt.places import Places
@@ -58,21 +65,23 @@ class Watch(ScriptMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, sampler = kwargs or {}, self.sampler
-        if self._blind_spots.is_in_forked_child() or sampler.thread.paused:
+        if self._blind_spots.is_in_forked_child() or sampler.thread.paused or is_rehearsal(types):
             return operator(*args, **kwargs)
+        if any(kind.__module__.startswith("torch.distributed.") for kind in types):
+            return NotImplemented  # a DTensor then calls the operator on its own shard, and that call comes here
         identity = id(operator)
         group = self._operators.get(identity, False)
         if group is False:
             group = self._meet(operator)
         if identity in self._special and not types:
             return self._special[identity](operator, args, kwargs)
-        return self._pass_on(group, operator, args, kwargs)
+        return self._pass_on(group, operator, args, kwargs, types)
 
-    def _pass_on(self, passive: Group | None, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _pass_on(self, passive: Group | None, operator: Any, args: Any, kwargs: Any, types: Any = ()) -> Any:
         sampler = self.sampler
         if passive:
             return sampler.run(passive, operator, args, kwargs)
-        group = sampler.count(id(operator), operator, args, kwargs)
+        group = sampler.count((id(operator), *types), operator, args, kwargs)
         return sampler.observe(group, self._checker, operator, args, kwargs)
 
     def _meet(self, operator: Any) -> Group | None:
