@@ -199,6 +199,8 @@ def shared_slip(monkeypatch, family):
         ("avg_pool2d_backward", nn.AvgPool2d(3, 2, ceil_mode=True), "finite differences"),
         ("convolution_backward", nn.Conv2d(4, 2, 3), "finite differences"),
         ("upsample_nearest2d_backward", nn.Upsample(scale_factor=2), "finite differences"),
+        ("_cdist_backward", lambda points: torch.cdist(points, points.detach() + 1, 3), "finite differences"),
+        ("_pdist_backward", lambda points: functional.pdist(points.view(8, -1)), "finite differences"),
     ],
 )
 def test_a_slip_that_float64_shares_is_caught_by_a_witness(monkeypatch, family, layer, witness):

@@ -33,7 +33,7 @@ def attention_backward(query: Any, key: Any, value: Any, out: Any, scale: Any = 
     if (peak < -6e4).any():  # a row that is masked throughout attends evenly or not at all, and its output tells which
         even = scores.isfinite().to(out) / scores.isfinite().sum(-1, keepdim=True).clamp(min=1)
         is_even = (peak < -1e20) & ((even @ value - out).abs() <= 0.02 * (even @ value.abs())).all(-1, keepdim=True)
-        is_idle = (out == 0).all(-1, keepdim=True) | (grad == 0).all(-1, keepdim=True)
+        is_idle = (torch.eq(out, 0).all(-1) | torch.eq(grad, 0).all(-1))[..., None]
         weights = torch.where(peak < -6e4, even.masked_fill(~is_even, torch.nan).masked_fill(is_idle, 0), weights)
     slope = scale * weights * (grad @ value.transpose(-1, -2) - (grad * out).sum(-1, keepdim=True))
     shared = slope.transpose(-1, -2) @ query, weights.transpose(-1, -2) @ grad

@@ -1,8 +1,8 @@
 """Judges a call that has run, and decides which device makes its reference.
 
 `pieces` cuts the call up, `comparing` makes each piece's reference, `allowance` fits the oracle's bound to it, and
-`grading` turns the errors into a verdict. Where the reference runs the very kernel that it judges, one of the
-`witnesses` gives a second opinion.
+`grading` turns the errors into a verdict. Where the reference runs the very kernel that it judges, or finds a
+fault, one of the `witnesses` gives a second opinion.
 """
 
 from __future__ import annotations

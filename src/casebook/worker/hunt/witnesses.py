@@ -27,11 +27,12 @@ _DECOMPOSED = re.compile(
 # A gradient that depends on nothing but the forward call's arguments.
 _DIFFERENCED = re.compile(
     r"(_?(adaptive_)?avg_pool\dd|_?upsample_\w+|(reflection|replication)_pad\dd|convolution|grid_sampler_\dd"
-    r"|(mse|huber|smooth_l1|soft_margin|multi_margin)_loss)_backward"
+    r"|_[cp]dist|(mse|huber|smooth_l1|(soft|multi|multilabel)_margin)_loss)_backward"
 )
 _ANTIALIASED = re.compile("_upsample_bi(linear|cubic)2d_aa")
 _SURE_FROM = 1e-4  # of a value's size; a float64 kernel may hold a constant in float32
 _STEP = 1e-6
+_WITHOUT_PRODUCTS = 2  # cdist's mode that stays exact near zero
 _MOST_SLOPES = 300
 _MOST_ELEMENTS = 2**26  # that the forward calls of one search may read
 
@@ -159,10 +160,13 @@ class _Differences:
 
 
 def _forward_of(backward: Call) -> Call:
-    name = f"aten.{backward.family[: -len('_backward')]}.default"
+    family = backward.family[: -len("_backward")]
+    name = f"aten.{family}{'_forward' if family.endswith('dist') else ''}.default"
     incoming = backward.arguments[backward.positional[0]]
     space = re.search(r"(\d)d", name)
-    stand_ins = {"output_size": list(incoming.shape[-int(space[1]) :])} if space else {}
+    stand_ins: dict[str, Any] = {"compute_mode": _WITHOUT_PRODUCTS}
+    if space:
+        stand_ins["output_size"] = list(incoming.shape[-int(space[1]) :])
     if "input_size" in backward.arguments:  # the operator is linear, so any input will do
         stand_ins["self"] = incoming.new_zeros(backward.arguments["input_size"])
     names = [parameter.name for parameter in resolve(name)._schema.arguments]
