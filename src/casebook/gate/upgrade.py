@@ -150,6 +150,8 @@ class _Trial:
         found.regressions[:0] = fresh
         found.tally = new.tally
         found.unchecked += [f"The values of {row['op']}: {row['reason']}." for row in new.tally["unchecked"]]
+        if names := ", ".join(dict.fromkeys(name.split(".")[1] for name in new.tally.get("same_kernel", []))):
+            found.unchecked.append(f"A slip that a CPU kernel shares with its float64 form: {names}.")
         if new.ending == "timed out" and not ended_badly:
             found.problems.append(f"{new.account} Or have the script take fewer steps.")
         elif not new.tally["checked"] and not ended_badly:

@@ -44,7 +44,8 @@ def copy_of(module: Any) -> Any:
 
 def take_held_tensors_as_inputs(module: Any) -> list[Any]:
     """A graph may hold tensors, as an optimiser's holds its state. Returns them, in the order of the new inputs."""
-    graph, held = module.graph, []
+    graph = module.graph
+    held: list[tuple[Any, Any]] = []
     first_step = next(node for node in graph.nodes if node.op != "placeholder")
     for node in [node for node in graph.nodes if node.op == "get_attr"]:
         if isinstance(value := operator.attrgetter(node.target)(module), torch.Tensor):

@@ -239,7 +239,7 @@ def _compiled_functions_behind(result: Any) -> Iterator[Any]:
     """A graph's backward pass is one autograd function, which made its results or the tensors that they view."""
     for tensor in tensors_in(result):
         for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)):
-            if type(node).__name__ == "CompiledFunctionBackward":
+            if node and type(node).__name__ == "CompiledFunctionBackward":
                 yield node._forward_cls
 
 
