@@ -1,4 +1,4 @@
-"""The gradient of a compiled network that pools with ceil_mode: https://github.com/pytorch/pytorch/issues/198119."""
+"""The gradient of a compiled network that pools with ceil_mode. Reported as pytorch 198119."""
 
 import torch
 from torch import nn
