@@ -80,6 +80,11 @@ def test_an_island_is_no_threshold(fails, island):
         assert found == island
 
 
+def test_a_size_that_passes_only_at_another_axiss_edge_is_no_island():
+    fault = shrunk(lambda rows, classes: rows > 5000 + classes % 3 // 2 + (classes == 64), rows=2**20, classes=12)
+    assert [edge.axis for edge in fault.edges] == ["rows"] and not fault.islands
+
+
 def test_a_search_that_runs_out_of_time_gives_the_edge_as_far_as_it_came(monkeypatch):
     tried = []
     monkeypatch.setattr(trials.Trials, "is_late", property(lambda _: len(tried) >= 8))

@@ -29,8 +29,10 @@ def look_past_edge(trials: Trials, axis: str, edge: AxisEdge | None) -> AxisEdge
     if not right:
         return edge and replace(edge, fails_up_to=max(larger, default=None))
     # With the other axes at their edges, any change may pass by luck. So it must help the script's own call too.
-    is_luck = not edge and trials.fails({**fault.recipe["sizes"], axis: max(right)})
-    if max(right) > clear and not is_luck and (island := _island(trials, axis, held, first_bad, min(right))):
+    still_fails = False if edge else trials.fails({**fault.recipe["sizes"], axis: max(right)})
+    if max(right) <= clear or still_fails or not (island := _island(trials, axis, held, first_bad, min(right))):
+        return edge
+    if still_fails is False or trials.fails({**fault.recipe["sizes"], axis: island.right_again}) is False:
         fault.islands.append(island)
     return edge
 
