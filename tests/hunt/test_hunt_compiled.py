@@ -1,6 +1,4 @@
-"""Scripts that use torch.compile. Most use a backend that writes no kernels, since Inductor takes long to start."""
-
-import shutil
+"""Scripts that use torch.compile. Inductor takes long to start, so its own kernels are left to benchmarks/hunt."""
 
 import pytest
 
@@ -87,23 +85,3 @@ def test_faults_in_compiled_code_are_narrowed_to_their_operators_and_healthy_gra
     assert (written["compiled"], written["location"]) == (["cumsum"], "script.py:43")
     assert lost["compiled"] == ["clamp_min"] and lost["tensors"] and not gradient["tensors"]
     assert done.returncode == 1 and all(fault["proven"] and fault["workarounds"] for fault in (gradient, written, lost))
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-def test_inductors_own_kernels_are_judged(hunt, monkeypatch):
-    # These spare Inductor most of its start.
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
-    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
-    # torch 2.13 gets this gradient wrong. The script finds out for itself whether the installed release still does.
-    source = """
-        import torch
-        pool = torch.nn.AvgPool2d(3, stride=2, ceil_mode=True)
-        maps = torch.randn(1, 2, 6, 6, requires_grad=True)
-        plain, compiled = (torch.autograd.grad(layer(maps).sum(), maps)[0] for layer in (pool, torch.compile(pool)))
-        print("agree:", torch.allclose(plain, compiled))
-    """
-    done = hunt(source)
-    expected = [] if "agree: True" in done.stderr else [("torch.compile(avg_pool2d).backward", "script.py:4", True)]
-    assert [(fault["op"], fault["location"], fault["proven"]) for fault in done.found["faults"]] == expected
-    assert [row["op"] for row in done.found["unchecked"]] == ["aten.randn.default"]

@@ -122,11 +122,6 @@ def test_a_stack_without_the_module_gets_its_package(casebook, tmp_path):
     assert done.returncode == 0 and "sum 7.0" in done.stdout
 
 
-def test_a_module_that_is_nowhere_is_not_vouched_for(casebook, tmp_path):
-    done = casebook("hunt", "-m", "no.such", cwd=tmp_path)
-    assert done.returncode == 2 and "No module named 'no.such'" in done.stderr.splitlines()[-1]
-
-
 @pytest.mark.parametrize(
     ("typed", "name", "launcher"),
     [

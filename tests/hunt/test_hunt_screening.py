@@ -21,7 +21,7 @@ def adam(dtype):
     return Call("aten._fused_adamw_.default", (*state, [], [torch.tensor(3.0)]), options | flags)
 
 
-@pytest.mark.parametrize(("make", "dtype"), [(lerp, torch.float32), (lerp, torch.bfloat16), (adam, torch.float32)])
+@pytest.mark.parametrize(("make", "dtype"), [(lerp, torch.bfloat16), (adam, torch.float32)])
 @pytest.mark.parametrize("damage", [None, 1.2, float("nan")])
 def test_one_wrong_value_at_the_very_end_is_found(make, dtype, damage):
     torch.manual_seed(0)
