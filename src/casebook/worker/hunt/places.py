@@ -82,7 +82,7 @@ class Places:
             names = {}
         if id(layer) not in names:
             names.update({id(module): _uncompiled(name) for name, module in model.named_modules()})
-        return names.get(id(layer)) or type(layer).__name__
+        return names.get(id(layer)) or type(layer._modules.get("_orig_mod", layer)).__name__
 
     def _belongs_to_user(self, path: str) -> bool:
         start_up = os.path.basename(path) in ("sitecustomize.py", "usercustomize.py")
