@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from casebook.hunt import shrinking, trials
+from casebook.hunt import experiments, shrinking, trials
 from casebook.hunt.folding import fold_into_earlier
 from casebook.stack import Outcome
 from casebook.watching.faults import Fault, Island, Product
@@ -50,6 +50,13 @@ def test_a_product_that_cannot_be_put_on_one_axis_is_bracketed():
     )
     assert fault.edges[0].product == Product(["rows", "width"], 3495 * 300, 3496 * 300)
     assert "the limit may be 1,048,576 (2^20" in fault.edge_lines[0]
+
+
+def test_chunks_stay_under_a_products_limit_and_their_remainder_is_tried_too():
+    fault = shrunk(lambda rows, columns: rows * columns > 2**13, rows=700, columns=24)
+    fault.recipe["cuts"] = {"rows": [0]}
+    [change] = experiments._chunks(fault, fault.recipe)
+    assert (change.advice, change.remainder) == ("split rows into chunks of at most 341", {"sizes": {"rows": 18}})
 
 
 def test_two_thresholds_are_no_product():

@@ -217,30 +217,6 @@ def test_a_function_that_the_script_itself_replaces_is_judged_whole(hunt):
     assert hunt(wrapper.replace("= 0", "+= 0") + script).returncode == 0
 
 
-def test_one_bug_in_two_products_is_one_fault_with_one_edge_on_its_elements(hunt, python_with):
-    python = python_with(
-        """
-        import torch
-        from torch.utils._python_dispatch import TorchDispatchMode
-
-        class Planted(TorchDispatchMode):
-            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-                out = operator(*args, **(kwargs or {}))
-                if operator.overloadpacket.__name__ in ("mm", "addmm"):
-                    out.view(-1)[2**13 :] += 1
-                return out
-
-        Planted._should_skip_dynamo = classmethod(lambda _: False)
-        Planted().__enter__()
-        """
-    )
-    [fault] = hunt(LINEAR, python=python).found["faults"]
-    [edge] = fault["boundaries"]
-    assert edge["product"] == {"axes": ["rows", "columns"], "last_good": 2**13, "first_bad": 2**13 + 1}
-    assert [other["op"] for other in fault["also"]] == ["aten.mm.default"] and fault["proven"]
-    assert "split rows into chunks of at most 341" in fault["workarounds"]
-
-
 def test_a_concatenated_axis_is_reduced(hunt, faulty):
     script = "import torch\ntorch.cat([torch.randn(5, size) for size in (70, 200, 31)], 1)"
     [fault] = hunt(script, python=faulty("cat", "out[:, 128:] = 0")).found["faults"]
