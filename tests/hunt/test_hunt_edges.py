@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from casebook.hunt import shrinking, trials
+from casebook.hunt import experiments, shrinking, trials
 from casebook.hunt.folding import fold_into_earlier
 from casebook.stack import Outcome
 from casebook.watching.faults import Fault, Island, Product
@@ -52,6 +52,13 @@ def test_a_product_that_cannot_be_put_on_one_axis_is_bracketed():
     assert "the limit may be 1,048,576 (2^20" in fault.edge_lines[0]
 
 
+def test_chunks_stay_under_a_products_limit_and_their_remainder_is_tried_too():
+    fault = shrunk(lambda rows, columns: rows * columns > 2**13, rows=700, columns=24)
+    fault.recipe["cuts"] = {"rows": [0]}
+    [change] = experiments._chunks(fault, fault.recipe)
+    assert (change.advice, change.remainder) == ("split rows into chunks of at most 341", {"sizes": {"rows": 18}})
+
+
 def test_two_thresholds_are_no_product():
     fault = shrunk(lambda rows, columns: rows > 300 and columns > 20, rows=700, columns=24)
     assert [(edge.axis, edge.last_good, edge.product) for edge in fault.edges] == [
@@ -78,6 +85,11 @@ def test_an_island_is_no_threshold(fails, island):
         assert found.right_again % 16 == 0 and found.fails_again == found.right_again + 1
     else:
         assert found == island
+
+
+def test_a_size_that_passes_only_at_another_axiss_edge_is_no_island():
+    fault = shrunk(lambda rows, classes: rows > 5000 + classes % 3 // 2 + (classes == 64), rows=2**20, classes=12)
+    assert [edge.axis for edge in fault.edges] == ["rows"] and not fault.islands
 
 
 def test_a_search_that_runs_out_of_time_gives_the_edge_as_far_as_it_came(monkeypatch):

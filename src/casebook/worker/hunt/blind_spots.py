@@ -40,7 +40,7 @@ class BlindSpots:
             os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
         fusions = "its operators are seen, but not the kernels that it fuses them into"
         for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-            self._notice(script, "__call__", lambda *_: "TorchScript", fusions)
+            self._notice(script, "__call__", _torchscript, fusions)
         self._notice(torch.cuda.CUDAGraph, "replay", lambda *_: "a CUDA graph", "its replays run no operator")
         self._notice(importlib.machinery.ExtensionFileLoader, "create_module", _extension, _UNSEEN, counted=False)
         self._notice(ctypes.CDLL, "__init__", _own_library, _UNSEEN, counted=False)
@@ -88,6 +88,12 @@ class BlindSpots:
         setattr(holder, method, noticed)
 
 
+def _torchscript(function: Any, *_: Any) -> str:
+    """The methods of torch's C++ classes, such as a process group's, are of the same type."""
+    is_native = hasattr(function, "owner") and str(function.owner._type()).startswith("__torch__.torch.classes.")
+    return "" if is_native else "TorchScript"
+
+
 def _triton_kernel(kernel: Any, *_: Any) -> str:
     return f"the Triton kernel {kernel.fn.__name__}"
 
@@ -95,7 +101,10 @@ def _triton_kernel(kernel: Any, *_: Any) -> str:
 def _extension(_: Any, spec: Any) -> str:
     is_foreign = not spec.origin.startswith(_TORCH_FOLDER) and not spec.name.startswith(("functorch.", "triton."))
     generated = spec.name.rpartition(".")[2] == "kernel" or "torchinductor" in spec.origin  # a compiled graph's
-    return f"the extension {spec.name}" if is_foreign and not generated and _has_kernels(spec.origin) else ""
+    # The user's own may be handed a tensor's address, whatever it links to.
+    is_own = spec.origin.startswith((os.getcwd() + os.sep, sys.path[0] + os.sep)) and not is_installed(spec.origin)
+    is_unseen = is_foreign and not generated and (is_own or _has_kernels(spec.origin))
+    return f"the extension {spec.name}" if is_unseen else ""
 
 
 def _own_library(_: Any, path: Any, *rest: Any) -> str:
