@@ -47,7 +47,7 @@ torch.cuda.get_device_properties = lambda _: SimpleNamespace(name="Pretend GPU",
 
 class Run:
     def __init__(self, ended, folder):
-        assert ended.returncode in (0, 1), ended.stderr
+        assert ended.returncode in (0, 1) or "No check reached a verdict" in ended.stderr, ended.stderr
         self.status, self.findings = ended.returncode, json.loads(ended.stdout)["findings"]
         assert not [finding for finding in self.findings if finding["check"] == "notebook"], self.findings
         [notebook] = folder.glob("*/cases/*.ipynb")

@@ -132,7 +132,7 @@ def test_a_gpu_is_not_crashed_until_that_is_allowed(run_case, pretend_rocm, allo
     parameters, target, faulty, *_ = CASES["fp16-product-crash"]
     python = pretend_rocm(REPLACE.format(faulty=faulty, target=target))
     run = run_case("fp16-product-crash", *parameters, f"allow_gpu_reset={allowed}", python=python)
-    assert set(run.verdicts("device").values()) == {verdict}
+    assert (run.status, set(run.verdicts("device").values())) == (2 if verdict == "skipped" else 1, {verdict})
     said = [run.finding("tokens in the prompt")["reason"], *workarounds(run, "device")]
     assert {"-p allow_gpu_reset=true" in reason for reason in said} == {verdict == "skipped"}
     assert set(run.verdicts("model").values()) == {"reproduced"}

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import secrets
 import sys
 import tempfile
 import time
@@ -70,7 +71,16 @@ def _kernel_manager(context: RunContext) -> type[AsyncKernelManager]:
         language="python",
         display_name="Python 3",
     )
-    return type("OwnKernel", (AsyncKernelManager,), {"kernel_spec": spec})
+    # Kernels that start side by side may pick the same free port. Linux has sockets that need none, and no file.
+    address = {"transport": "ipc", "ip": f"@casebook-{secrets.token_hex(8)}"} if sys.platform == "linux" else {}
+
+    class OwnKernel(AsyncKernelManager):
+        kernel_spec = spec
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options, **address)
+
+    return OwnKernel
 
 
 def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, NotebookJson]:

@@ -71,7 +71,7 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
     at_fault = record.verdict == "reproduced"
     on_card = stack.is_amd_hardware and record.verdict != "skipped"
     emulated = bool(stack.emulator) and record.decided
-    is_local = run.folder.parent == LOCAL_RUNS.resolve()
+    is_local = _is_local(result)
     return (
         not result.stale,
         not record.error,
@@ -90,6 +90,10 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
     )
 
 
+def _is_local(result: Result) -> bool:
+    return result.run.folder.parent == LOCAL_RUNS.resolve()
+
+
 def _has_own_parameters(case: Case, record: CaseRecord) -> bool:
     defaults = declared_parameters(case)
     return any(value != defaults.get(name) for name, value in record.parameters.items() if name not in INCIDENTAL)
@@ -97,6 +101,9 @@ def _has_own_parameters(case: Case, record: CaseRecord) -> bool:
 
 def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Result | None, list[StoredCell]]:
     candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
+    # A trial may decide less than its stack's earlier run, and is still what its owner came to see.
+    local = [it for it in evidence.results if it.record.case == case.name and _is_local(it)]
+    candidates += [it for it in local[-1:] if _has_own_parameters(case, it.record)]
     for result in sorted(candidates, key=partial(_merit, case), reverse=True):
         try:
             if cells := read_cells(result.run.notebook_path(case.name)):  # a wheel holds only the best notebooks

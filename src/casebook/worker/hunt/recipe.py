@@ -144,7 +144,9 @@ def _forward(call: Call, arguments: list[Argument]) -> ForwardCall | None:
     found = next((parts for name, parts in _FORWARD.items() if re.fullmatch(f"{name}_backward", call.family)), None)
     if not found:
         return None
-    words = {entry["name"]: entry.get("code", entry["variable"]) for entry in arguments}
+    # The dispatcher leaves out a last argument that has its default.
+    words = {word: repr(call.get(word)) for word in found[0].split() if call.get(word) is False}
+    words.update({entry["name"]: entry.get("code", entry["variable"]) for entry in arguments})
     if "POOLED" in found[0]:
         words["POOLED"] = str(list(call.arguments["grad_output"].shape[-int(forward[-2]) :]))
     if "TABLE" in found[0]:
