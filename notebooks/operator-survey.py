@@ -21,7 +21,7 @@ from casebook import Survey, open_case
 from casebook.worker.survey.checking import check_call
 
 case = open_case("operator-survey", globals())
-stack = case.stack("torch")
+stack = case.stack("torch", "torch.fx.experimental.symbolic_shapes")  # or each new worker's first gradient imports it
 
 # %% [markdown]
 # ## The survey

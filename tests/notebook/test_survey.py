@@ -64,6 +64,7 @@ def test_each_fault_is_one_finding_with_its_edge(surveys):
     assert done.returncode == 1
     assert faults == {
         "mv forward": ("rows", 65537),
+        "mv backward": ("inner", 65537),  # the vector's gradient is such a product too
         "gelu backward": ("rows", 65536),
         "exp forward": ("layout", "transposed"),
     }

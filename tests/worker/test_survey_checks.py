@@ -71,8 +71,8 @@ FAULTS = {
     "an index that wraps": ("gelu", "rows", False, "gelu", wrap_around, [4096, None]),
     "one value in the middle": ("softmax", "rows", False, "_softmax", spoil_one, [2999, None]),
     "an input's gradient": ("conv2d", "batch", True, "convolution_backward", zero_from(4990, 0), [4990, *[None] * 3]),
-    "the end of a sum": ("sum", "width", False, "sum", without_last_row(lambda x, _: x[:, :-1].sum(1)), [0]),
-    "the end of a product": ("mm", "inner", False, "mm", without_last_row(lambda a, b: a[:, :-1] @ b[:-1]), [0, None]),
+    "the end of a sum": ("sum", "width", False, "sum", without_last_row(lambda x, _: x[:, :-1].sum(1)), None),
+    "the end of a product": ("mm", "inner", False, "mm", without_last_row(lambda a, b: a[:, :-1] @ b[:-1]), None),
     "a cut-off output": ("relu", "rows", False, "relu", lambda output, _: output[:4096], None),
 }
 
@@ -87,7 +87,7 @@ def test_a_fault_is_placed_and_its_script_fails_only_with_it(
     with Beneath(family, damage):
         verdict, sizes = check(name, axis, 5000, backward=backward, dtype=dtype)
     assert verdict["ok"] is False
-    assert verdict.get("place") == place or name == "sum"  # any row's last value may be too small to show
+    assert place is None or verdict["place"] == place
 
     fields = {"failure": "wrong", "sizes": sizes, "axis": axis, "dtype": dtype, "layout": "plain", "seed": 0}
     functions = reproducer_functions(BY_NAME[name], backward, Witness(**notes | verdict | fields))

@@ -13,7 +13,9 @@ from casebook.worker.survey.calls import PERIOD
 LIMITS: tuple[Limit, ...] = get_args(Limit)
 LENGTHS: dict[Limit, int] = {"2^16": 2**16, "2^20": 2**20, "2^24": 2**24}  # of one axis: 65,536 tiles of 1, 16 and 256
 ELEMENTS: dict[Limit, int] = {"2^31": 2**31, "2^32": 2**32}  # of the largest tensor
+_EAGERNESS: dict[Limit, float] = {"2^16": 0.3, "2^20": 0.7}  # so that even a CPU takes every operator past a grid
 _MOST_BY_DEFAULT = 512
+_SHORT_LENGTH, _PER_SHORT_ELEMENT = 80, 6e-8  # the reference, which the CPU makes about a dozen times
 
 Gains = dict[tuple[str, bool], list[float]]  # by axis and thinness: the elements that each tensor gains for an index
 
@@ -25,14 +27,16 @@ class Pace:
     per_probe: float
     per_element: float
     minutes: float
+    planned: float  # the share of the time that the plan fills. The rest is for a slow stack, and for tracing faults
     workspace: float  # how much more than its inputs and results a call may need
     narrow: float = 1.0  # how much longer float16 and bfloat16 take
+    felt_effort: float = 1.0  # the power to which an operator's effort counts: a GPU mostly waits for its memory
 
 
 PACES = {
-    "cpu": Pace(0.012, 1.2e-9, minutes=3.5, workspace=3, narrow=2),
-    "gpu": Pace(0.015, 5e-12, minutes=8, workspace=1.3),
-    "emulator": Pace(0.15, 6e-9, minutes=15, workspace=3),
+    "cpu": Pace(0.006, 1.2e-9, minutes=3.5, planned=0.6, workspace=3, narrow=2),
+    "gpu": Pace(0.008, 5e-12, minutes=8, planned=0.33, felt_effort=0.5, workspace=1.3),
+    "emulator": Pace(0.15, 6e-9, minutes=15, planned=0.5, workspace=3),
 }
 
 
@@ -77,8 +81,14 @@ class Cell:
         return pace.workspace * sum(count * each for count, each in zip(self.elements, [*widths, width], strict=False))
 
     def seconds(self, pace: Pace) -> float:
-        work = sum(self.elements) * self.operator.effort * (pace.narrow if self.dtype != "float32" else 1)
-        return (pace.per_probe + work * pace.per_element) * (2 if self.backward else 1)
+        short = sum(self.elements) * min(_SHORT_LENGTH / max(self.length, 1), 1)
+        on_cpu = short * _PER_SHORT_ELEMENT * self.operator.effort**0.5
+        return (self.seconds_on_device(pace) + on_cpu) * (2 if self.backward else 1)
+
+    def seconds_on_device(self, pace: Pace) -> float:
+        """Of the forward pass."""
+        effort = self.operator.effort**pace.felt_effort * (pace.narrow if self.dtype != "float32" else 1)
+        return pace.per_probe + sum(self.elements) * effort * pace.per_element
 
 
 def check_name(operator: str, backward: bool) -> str:
@@ -90,20 +100,21 @@ def sizes_of(operator: Operator, thin: bool) -> dict[str, int]:
 
 
 def ranked_cells(operator: Operator, gains: Gains, pace: Pace) -> Iterator[tuple[float, Cell]]:
-    """Every cell, with its rank: its time, and more for each way in which it repeats a cell that comes earlier."""
-    for backward, layout in itertools.product((False, True), operator.layouts):
+    """Every cell, with its rank: the root of its time, and more for each way in which it repeats an earlier cell."""
+    for layout, backward in itertools.product(operator.layouts, (False, True)):
         for dtype in operator.dtypes:
-            small = Cell(operator, backward, dtype=dtype, layout=layout)
-            yield small.seconds(pace) * (1 if dtype == "float32" or layout == "plain" else 4), small
+            repeats: float = 1 if dtype == "float32" or layout == "plain" else 3
+            yield math.sqrt(pace.per_probe) * repeats, Cell(operator, backward, dtype=dtype, layout=layout)
         for place, axis in enumerate(operator.axes):
             rank = 0.0
-            for cell in _along(Cell(operator, backward, axis=axis, layout=layout), gains):
+            for cell in _along(Cell(operator, False, axis=axis, layout=layout), gains):
                 # The largest calls take long, but it is there that the most is found.
-                rank = max(rank, cell.seconds(pace) / (8 if cell.limit in ELEMENTS else 1))
+                rank = max(rank, math.sqrt(cell.seconds_on_device(pace)) / (4 if cell.limit in ELEMENTS else 1))
                 first = "float16" if cell.limit in ELEMENTS and "float16" in operator.dtypes else "float32"
                 for dtype in operator.dtypes:
-                    repeats = (4 if place else 1) * (1 if dtype == first else 6) * (1 if layout == "plain" else 6)
-                    yield rank * repeats, replace(cell, dtype=dtype)
+                    repeats = (2.5 if place else 1) * (1 if dtype == first else 4) * (1 if layout == "plain" else 5)
+                    repeats = _EAGERNESS.get(cell.limit, 1) if repeats == 1 else repeats
+                    yield rank * repeats, replace(cell, dtype=dtype, backward=backward)
 
 
 def _along(line: Cell, gains: Gains) -> Iterator[Cell]:

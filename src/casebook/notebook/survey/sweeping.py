@@ -11,8 +11,7 @@ from casebook.runs.surveyed import Limit
 from casebook.stack import Stack
 from casebook.worker.survey.checking import measure_growth
 
-# Of the time budget. The plan leaves slack for a slow stack, and the sweep leaves time to trace faults.
-_PLANNED_SHARE, _SWEEP_SHARE = 0.45, 0.8
+_SLACK = 1.5  # how many times longer than its plan the sweep may take
 _LONGEST_LEAP = 64  # a call this many times smaller is mostly overhead, and predicts nothing
 _PROGRESS_SECONDS = 20
 _PASSED_ON = ("refused", "too slow", "no room", "no reference", "on the CPU", "beyond the emulator", "undecided")
@@ -42,13 +41,13 @@ class Sweep:
             for cell in (Cell(operator, backward) for backward in (False, True)):
                 self._note(cell, self._settled(cell) or self._answers.ask(cell))
         ranked = [pair for it in operators for pair in ranked_cells(it, self._gains(it), self._pace)]
-        allowance = _PLANNED_SHARE * self._budget.seconds
+        allowance = self._pace.planned * self._budget.seconds
         for _, cell in sorted(ranked, key=lambda pair: pair[0]):
             if cell.limit not in ("small", *self._budget.limits) or self._answer_to(cell):
                 continue
             if not (answer := self._settled(cell)):
                 allowance -= cell.seconds(self._pace)
-                in_time = allowance > 0 and not self._budget.spent(_SWEEP_SHARE)
+                in_time = allowance > 0 and not self._budget.spent(_SLACK * self._pace.planned)
                 answer = self._answers.ask(cell) if in_time else Answer("no time", ran=False)
             self._note(cell, answer)
 
