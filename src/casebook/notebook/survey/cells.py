@@ -35,7 +35,7 @@ class Pace:
 
 PACES = {
     "cpu": Pace(0.006, 1.2e-9, minutes=3.5, planned=0.6, workspace=3, narrow=2),
-    "gpu": Pace(0.008, 5e-12, minutes=8, planned=0.33, felt_effort=0.5, workspace=1.3),
+    "gpu": Pace(0.008, 5e-12, minutes=8, planned=0.4, felt_effort=0.5, workspace=1.3),
     "emulator": Pace(0.15, 6e-9, minutes=15, planned=0.5, workspace=3),
 }
 

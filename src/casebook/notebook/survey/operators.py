@@ -1,7 +1,8 @@
 """The operators of the survey. Each is a name, a call and its inputs, as `casebook.worker.survey.calls` reads them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from casebook.worker.survey.calls import Input, parse_inputs
 
@@ -45,6 +46,7 @@ class Operator:
     room: float = 1.0  # how many times the usual rounding it is allowed
     effort: float = 1.0  # its time for each element, where a copy's is 1. It only sets the order of the survey
     dtypes: tuple[str, ...] = DTYPES
+    own_axes: tuple[tuple[str, Axis], ...] = ()  # in place of those in AXES
 
     @cached_property
     def tensors(self) -> list[Input]:
@@ -54,7 +56,8 @@ class Operator:
     def axes(self) -> dict[str, Axis]:
         """The first is the one that is most often long."""
         names = [name for tensor in self.tensors for dim in tensor.dims for name in dim.split("*") if name in AXES]
-        return {name: AXES["height" if name == "width" and "height" in names else name] for name in names}
+        axes = AXES | dict(self.own_axes)
+        return {name: axes["height" if name == "width" and "height" in names else name] for name in names}
 
     @cached_property
     def layouts(self) -> list[str]:
@@ -63,8 +66,8 @@ class Operator:
         return ["plain", *[turned, "mixed"][:tables], "sliced"]
 
 
-def _family(name: str, *operators: tuple[str, str, str], **shared: float | tuple[str, ...]) -> list[Operator]:
-    return [replace(Operator(*declared, family=name), **shared) for declared in operators]  # type: ignore[arg-type]
+def _family(name: str, *operators: tuple[str, str, str], **shared: Any) -> list[Operator]:
+    return [Operator(*declared, name, **shared) for declared in operators]
 
 
 TABLE = "x: rows width"
@@ -146,10 +149,13 @@ OPERATORS = [
         "pools",
         ("max_pool1d", "F.max_pool1d(x, 3, 2, 1)", f"{SERIES} ~distinct"),
         ("max_pool2d", "F.max_pool2d(x, 3, 2, 1)", f"{IMAGES} ~distinct"),
+        ("max_pool2d_stride1", "F.max_pool2d(x, 3, 1, 1)", f"{IMAGES} ~distinct"),
         ("max_pool3d", "F.max_pool3d(x, 2)", f"{VOLUMES} ~distinct"),
         ("avg_pool1d", "F.avg_pool1d(x, 3, 2, 1)", SERIES),
-        ("avg_pool2d", "F.avg_pool2d(x, 3, 1, 1)", IMAGES),
+        ("avg_pool2d", "F.avg_pool2d(x, 2)", IMAGES),
+        ("avg_pool2d_stride1", "F.avg_pool2d(x, 3, 1, 1)", IMAGES),
         ("avg_pool3d", "F.avg_pool3d(x, 2)", VOLUMES),
+        ("avg_pool3d_stride1", "F.avg_pool3d(x, 3, 1, 1)", VOLUMES),
         ("adaptive_avg_pool2d", "F.adaptive_avg_pool2d(x, 2)", IMAGES),
         ("adaptive_avg_pool3d", "F.adaptive_avg_pool3d(x, 2)", VOLUMES),
         ("adaptive_max_pool2d", "F.adaptive_max_pool2d(x, 2)", f"{IMAGES} ~distinct"),
@@ -227,11 +233,17 @@ OPERATORS = [
     *_family(
         "resizing",
         ("nearest", "F.interpolate(x, scale_factor=2)", IMAGES),
-        ("nearest3d", "F.interpolate(x, scale_factor=2)", VOLUMES),
         ("linear1d", "F.interpolate(x, scale_factor=2, mode='linear')", SERIES),
         ("bilinear", "F.interpolate(x, scale_factor=2, mode='bilinear')", IMAGES),
         ("bilinear_antialias", "F.interpolate(x, scale_factor=0.5, mode='bilinear', antialias=True)", IMAGES),
         ("bicubic", "F.interpolate(x, scale_factor=2, mode='bicubic')", IMAGES),
+        effort=4, room=2,
+        # A GPU gives these a thread for each pixel, which loops over the batch. Small pictures would take minutes.
+        own_axes=(("channels", Axis(2, 2)), ("height", Axis(4, 32)), ("length", Axis(8, 1024))),
+    ),
+    *_family(
+        "resizing",
+        ("nearest3d", "F.interpolate(x, scale_factor=2)", VOLUMES),
         ("trilinear", "F.interpolate(x, scale_factor=2, mode='trilinear')", VOLUMES),
         ("grid_sample", "F.grid_sample(x, grid, align_corners=True)", SAMPLED),
         ("pixel_shuffle", "F.pixel_shuffle(x, 2)", "x: batch 4*channels height width"),

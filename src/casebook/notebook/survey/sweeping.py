@@ -81,10 +81,11 @@ class Sweep:
         return Answer("too slow", ran=False) if self._would_be_slow(cell, below) else None
 
     def _would_be_slow(self, cell: Cell, below: list[tuple[Cell, Answer]]) -> bool:
-        leaps = [(sum(cell.elements) / sum(other.elements), answer) for other, answer in below]
+        """Its time may go with its elements or with its length. The hopeful guess costs one time-out at worst."""
+        leaps = [(min(sum(cell.elements) / sum(it.elements), cell.length / it.length), answer) for it, answer in below]
         times = [leap * answer.seconds for leap, answer in leaps if answer.state == "right" and leap <= _LONGEST_LEAP]
         if times:
-            return min(times) > self._stack.timeout * self._stack.patience / 4
+            return min(times) > self._stack.timeout * self._stack.patience / 2
         return any(answer.state == "too slow" for _, answer in below)
 
     def _answer_to(self, cell: Cell) -> Answer | None:
@@ -102,4 +103,4 @@ class Sweep:
 
 
 def _is_large_and_below(other: Cell, cell: Cell) -> bool:
-    return LIMITS.index("2^16") <= LIMITS.index(other.limit) < LIMITS.index(cell.limit)
+    return LIMITS.index("2^16") <= LIMITS.index(other.limit) < LIMITS.index(cell.limit) and other.length < cell.length

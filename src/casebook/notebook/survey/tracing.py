@@ -16,6 +16,7 @@ from casebook.stack import Outcome
 from casebook.worker.survey.checking import operators_beneath, run_reproducer
 
 Tried = list[tuple[Cell, Answer]]
+_CLEARLY_WRONG = 2
 _BEYOND_DOUBT = 4  # times its bound; a smaller error may pass on the next card, and makes a poor reproducer
 _MOST_WRITTEN_OUT = 2**21
 
@@ -66,6 +67,8 @@ class Tracer:
         if ruling.verdict != "reproduced":
             return Traced(ruling, None)
         cell, answer = self._clearest(first)
+        if answer.notes.get("worst_ratio", math.inf) < _CLEARLY_WRONG:
+            return Traced(ruling.doubted("the error is under twice its bound, which may still be rounding"), None)
         fields = answer.notes | cell.arguments | {"failure": answer.state, "seed": self._probe.seed}
         witness = Witness.model_validate(fields | {"summary": answer.detail})
         functions = reproducer_functions(cell.operator, cell.backward, witness)

@@ -13,6 +13,7 @@ _NUDGE = 2.0**-22
 _NUDGES = ((0, 1), (0, -1), (1, 1))  # a seed and a sign; a nudge and its opposite cross every kink
 _TERMS = (256, 2**16)  # as in a hunt: how an operator rounds is unknown, and a longer sum should be a tree
 _SHOWN = 48
+_ROOM_OF_A_SOLVER = 8  # from here on, every value may carry the rounding of the largest
 
 
 class Mismatch(NamedTuple):
@@ -45,21 +46,22 @@ def bounds_for(work: Workload, shortcut: Shortcut, room: float) -> Results:
     sums_whole_axis = shortcut.whole_periods or not shortcut.middle
     summed = [size for axis, size in work.sizes.items() if sums_whole_axis or axis != work.axis]
     per_size, per_spread = rounding_rates(number.eps, min(max([*summed, _TERMS[0]]), _TERMS[1]))
+    by_largest = room >= _ROOM_OF_A_SOLVER
     room *= HEADROOM if work.dtype == "float32" else 1.5  # one call may be several operators, which each round
     floor = HEADROOM * max(16 * number.tiny * number.eps, min(number.tiny, 2.0**-120))
     bounds = {}
     for name, result in shortcut.results.items():
-        size = _at_least_typical(result.abs())
+        size = _at_least_typical(result.abs(), by_largest)
         spread = torch.maximum(_at_least_typical(torch.as_tensor(squares[name]).sqrt()), size)
         bounds[name] = room * (per_size * size + per_spread * spread) + floor
     return bounds
 
 
-def _at_least_typical(sizes: Any) -> Any:
+def _at_least_typical(sizes: Any, by_largest: bool = False) -> Any:
     """What is near zero is mostly what is left of a sum."""
     sample = sizes.reshape(-1)[:: max(sizes.numel() // 2048, 1) | 1]
     sample = sample[(sample > 0) & (sample < 4096)]  # neither padding nor a fill
-    return sizes.clamp(min=float(sample.median())) if len(sample) else sizes
+    return sizes.clamp(min=float(sample.max() if by_largest else sample.median())) if len(sample) else sizes
 
 
 def long_shape(reference: Any, growth: Growth, steps: int) -> list[int]:
