@@ -45,7 +45,7 @@ def shortcut_for(work: Workload) -> Shortcut | None:
     for found in _shortcuts(work, length) if can_repeat and length > _SHORTEST + 2 * _STEP else ():
         if len(found.results) == len(work.results):
             return found
-        # The gradients that it leaves out are sums over the axis. In float16 they overflow, and take the rest with them.
+        # The gradients that it leaves out are long sums. In float16 they overflow, and take the rest with them.
         if work.dtype != "float16" and any(growth.by for growth in found.growths.values()):
             partial = partial or found
     if sum(math.prod(work.shape_of(tensor)) for tensor in work.tensors) > _MOST_WRITTEN_OUT and length > _SHORTEST:
