@@ -86,6 +86,13 @@ def test_each_axis_can_be_reduced_with_its_ties_kept(name):
         assert replay(recipe, {"sizes": {axis: size - 1 or 1}})["kind"] == "right", axis
 
 
+def test_a_backward_calls_forward_pass_gets_the_defaults_that_were_left_out():
+    heads, seed = torch.randn(1, 2, 8, 16), torch.zeros((), dtype=torch.int64)
+    arguments = [heads, heads, heads, heads, None, heads, torch.randn(1, 2, 32), seed, seed, 0.0, [True] * 3 + [False]]
+    call = Call("aten._scaled_dot_product_efficient_attention_backward.default", arguments, {})
+    assert describe(call, current_settings())["forward"]["line"].endswith("True, 0.0, False)")
+
+
 @pytest.mark.parametrize(("layer", "mode"), [(torch.nn.LSTM, 2), (torch.nn.GRU, 3)])
 def test_a_gpus_recurrent_layer_is_judged_on_the_cpu(monkeypatch, layer, mode):
     torch.manual_seed(0)
