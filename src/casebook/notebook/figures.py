@@ -39,7 +39,7 @@ class DiffPictures(TypedDict):
     picture: ArrayLike
     reference: ArrayLike
     difference: ArrayLike
-    excess: NotRequired[ArrayLike]  # each error over its bound, which is then drawn in place of the difference
+    error_over_bound: NotRequired[ArrayLike]  # drawn in place of the difference
     extent: NotRequired[list[int]]  # the true width and height
     axes: NotRequired[list[str] | None]  # names for the columns and the rows
 
@@ -64,8 +64,8 @@ def draw_diff(result: DiffPictures) -> Figure:
         f"Difference (up to {largest:.2g})" if np.isfinite(difference).all() else "Difference (not finite)"
     )
     bar = axes[2].inset_axes((1.04, 0, 0.05, 1))
-    if "excess" in result:
-        _draw_excess(axes[2], bar, np.asarray(result["excess"], float), common)
+    if "error_over_bound" in result:
+        _draw_excess(axes[2], bar, np.asarray(result["error_over_bound"], float), common)
     else:
         # The scale never shrinks to fit rounding, which would make a right result look wrong.
         top = max(largest, float(np.abs(finite).max(initial=0)) * 0.1, 1e-30)

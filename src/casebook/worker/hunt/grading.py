@@ -213,7 +213,13 @@ class _Sketch:
         else:
             extent = [shape[-1], math.prod(shape[:-1])] if len(shape) > 1 else [1, self._shape.numel()]
         got, reference, difference, excess = ((image.T if self._across else image).tolist() for image in images)
-        return {"picture": got, "reference": reference, "difference": difference, "excess": excess, "extent": extent}
+        return {
+            "picture": got,
+            "reference": reference,
+            "difference": difference,
+            "error_over_bound": excess,
+            "extent": extent,
+        }
 
 
 def _unravel(flat: int, shape: Any, dim: int = 0, start: int = 0) -> list[int]:

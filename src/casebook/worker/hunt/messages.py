@@ -30,7 +30,7 @@ class Verdict(TypedDict, total=False):
     picture: list[list[float]]
     reference: list[list[float]]
     difference: list[list[float]]
-    excess: list[list[float]]  # each error over its bound
+    error_over_bound: list[list[float]]
     extent: list[int]
     # From a replay:
     ok: bool
