@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from casebook.cases import find_case
 from casebook.gate.comparing import compare_runs
 from casebook.notebook.survey.cells import ELEMENTS, PACES, ranked_cells
 from casebook.notebook.survey.operators import BY_NAME
 from casebook.notebook.survey.scripts import fault_files
 from casebook.notebook.survey.surveying import chosen_operators
 from casebook.problems import CasebookError
+from casebook.runner.running import Plan
+from casebook.runner.stacks_file import NamedStack
 from casebook.runs.store import load_run
 
 PLANTED = """
@@ -89,7 +92,7 @@ def test_compare_names_the_cells_that_changed(surveys):
     worse = {it.check: it.detail for it in compare_runs(healthy, faulty) if it.regression}
     assert "2^16 rows=65548 float32 plain (right, then wrong)" in worse["mv forward"]
     assert "(right, then refused)" in worse["tanh forward"]
-    assert "gelu forward" not in worse
+    assert not {"gelu forward", "sigmoid forward"} & worse.keys()
     assert "mv forward" in {it.check for it in compare_runs(faulty, healthy) if it.status == "fixed"}
     assert not [it for it in compare_runs(faulty, faulty) if it.regression or it.is_gap]
 
@@ -142,3 +145,14 @@ def test_the_largest_cells_just_pass_their_limits_after_the_smaller_ones():
         assert 0 < max(cell.elements) - ELEMENTS[cell.limit] <= 14 * 64
     limits = [cell.limit for cell in line]
     assert limits.index("2^31") < limits.index("2^32")
+
+
+def test_the_survey_waits_to_be_named_by_the_command_or_a_stack(casebook, tmp_path, quick_python):
+    stacks = {"listing": 'cases = ["operator-survey"]', "other": 'cases = ["hello-tensorflow"]'}
+    for name, cases in stacks.items():
+        (tmp_path / "stacks.toml").write_text(f"[stacks.a]\npython = {json.dumps(quick_python())}\n{cases}")
+        run = json.loads(casebook("run", "--stacks", "stacks.toml", "--json", cwd=tmp_path).stdout)
+        ran = "operator-survey" in {finding["case"] for finding in run["findings"]}
+        assert (ran, run["not_named"]) == ((True, []) if name == "listing" else (False, ["operator-survey"]))
+    plan = Plan([find_case("operator-survey")], {}, tmp_path, waiting=("operator-survey",))
+    assert plan.cases_for(NamedStack(name=None)) == []

@@ -10,11 +10,13 @@ _FAILURES = get_args(Failure)
 _MOST_NAMED = 4
 
 
-def changed_cells(old: Surveyed, new: Surveyed) -> list[tuple[CellChange, str]]:
+def changed_cells(old: Surveyed, new: Surveyed, is_confirmed: bool) -> list[tuple[CellChange, str]]:
+    """`is_confirmed` is whether the new survey's failures came to a fault. If not, they decide nothing."""
     before, after = old.states, new.states
     moves: dict[CellChange, list[str]] = defaultdict(list)
     for cell in before | after:
         if change := _change(before.get(cell), after.get(cell)):
+            change = "not_compared" if after.get(cell) in _FAILURES and not is_confirmed else change
             moves[change].append(f"{cell} ({before.get(cell, 'not tried')}, then {after.get(cell, 'not tried')})")
     if "regressed" in moves:  # the cells behind a new fault are not tried, which says no more
         moves.pop("not_compared", None)

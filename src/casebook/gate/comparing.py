@@ -140,7 +140,7 @@ def _compare_cells(old: Finding, new: Finding) -> list[Change]:
         return []
     changes = [
         Change(status, new.case, new.check, detail, status == "regressed", status == "not_compared")
-        for status, detail in changed_cells(old.survey, new.survey)
+        for status, detail in changed_cells(old.survey, new.survey, new.shows_fault)
     ]
     if changes or old.boundary != new.boundary or not old.survey.states.keys() & new.survey.states.keys():
         return changes

@@ -32,13 +32,14 @@ class Plan:
     named: bool = True  # whether the user chose these cases
     overwrite: bool = True  # whether a resumed run's case may be run again, and lose its result
     point: tuple[str, ...] = ()  # in a sweep, the NAME=VALUE pairs that set this plan's run apart
+    waiting: tuple[str, ...] = ()  # cases that run only on a stack that lists them
 
     def mark(self, stack: NamedStack) -> str:
         """Two Pythons may describe themselves alike, and differ in a library or a setting."""
         return " ".join([stack.fingerprint, *self.point])
 
     def cases_for(self, stack: NamedStack) -> list[Case]:
-        left_out = self.left_out(stack)
+        left_out = [*self.left_out(stack), *([] if stack.cases else self.waiting)]
         return [case for case in self.cases if case.name in (stack.cases or [case.name]) and case.name not in left_out]
 
     def left_out(self, stack: NamedStack) -> list[str]:

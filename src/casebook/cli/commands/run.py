@@ -41,7 +41,6 @@ def command(
         raise CasebookError("--sweep needs a case, as in: casebook run mlp-large-batch --sweep width=960,1920")
     cases = list({case.name: case for case in map(find_case, names)}.values()) if names else all_cases()
     waiting = [] if names else [case.name for case in cases if case.kind == "survey"]
-    cases = [case for case in cases if case.name not in waiting]
     points = sweep_points(sweeps or [], assignments or [])
     parameters = {point: assign_parameters(cases, [*(assignments or []), *point]) for point in points}
     for chosen in (chosen for by_case in parameters.values() for chosen in by_case.values()):
@@ -63,8 +62,11 @@ def command(
     from casebook.runner.running import Plan, run_plans
 
     named = bool(names) and not declared_only
-    plans = [Plan(cases, parameters[point], results, resume, named, point=point) for point in points]
+    plans = [
+        Plan(cases, parameters[point], results, resume, named, point=point, waiting=tuple(waiting)) for point in points
+    ]
     plan = plans[0]
+    waiting = [name for name in waiting if not any(name in stack.cases for stack in stacks)]
     left_out = sorted({name for stack in stacks for name in plan.left_out(stack)})
     if not (stacks := [stack for stack in stacks if plan.cases_for(stack)]):
         if stacks_file:

@@ -19,7 +19,7 @@ from casebook.worker.survey.shortening import Shortcut, shortcut_for
 
 # A launch or a library failed. Any other error is torch declining the call, which harms nothing.
 DEVICE_FAILURE = (
-    r"(HIP|CUDA) error(?!.*NOT_SUPPORTED)|hipError|miopenStatus(Unknown|Internal)|(EXECUTION_FAILED|INTERNAL_ERROR)"
+    r"(?i)(HIP|CUDA) error(?!.*NOT_SUPPORTED)|hipError|miopenStatus(Unknown|Internal)|(EXECUTION_FAILED|INTERNAL_ERROR)"
 )
 
 
