@@ -22,6 +22,7 @@ parts:
   - caption: Look for new faults
     chapters:
       - file: notebooks/operator-survey
+      - file: notebooks/bmm-large-batch
   - caption: A new AMD card
     chapters:
       - file: book/guide/index

@@ -1,4 +1,4 @@
-"""Six cases, each on a healthy stack and on one that is made faulty from outside, with an edge that it is not told."""
+"""Seven cases, each on a healthy stack and on one that is made faulty from outside, with an edge that it is not told."""
 
 import shlex
 import signal
@@ -54,11 +54,18 @@ def faulty(matrices):
     factors[100:101, -1, 0] += 1e-6
     return factors
 """
+BATCH = """
+def faulty(left, right):
+    products = sound(left, right)
+    products[37:] = 0
+    return products
+"""
 FUNCTIONAL = "torch.nn.functional"
 
 # Case: its parameters, the function to spoil, how, the check, and the edge that the check must find.
 CASES = {
     "lstm-large-batch": (["batch=8", "steps=20"], "torch._VF, 'lstm'", LSTM, "batch size", (5, 6)),
+    "bmm-large-batch": (["width=10", "height=6"], "torch, 'bmm'", BATCH, "batch size", (37, 38)),
     "layer-norm-gradients": (["rows=128"], f"{FUNCTIONAL}, 'layer_norm'", LAYER_NORM, "rows of LayerNorm", (64, 127)),
     "attention-head-512": (
         ["side=8"],
@@ -84,8 +91,8 @@ CASES = {
     ),
 }
 # These sizes cannot reach the reported fault, so a pass must not count as clean.
-OUT_OF_REACH = {"lstm-large-batch", "fp16-product-crash"}
-FROM_REAL_KERNELS = {"lstm-large-batch"}  # its page plants nothing
+OUT_OF_REACH = {"lstm-large-batch", "bmm-large-batch", "fp16-product-crash"}
+FROM_REAL_KERNELS = {"lstm-large-batch", "bmm-large-batch"}  # their pages plant nothing
 
 
 def workarounds(run, evidence):

@@ -183,6 +183,12 @@ class TestRecurrentLayers:
     def test_other_cells_on_packed_sequences(self, kind):
         assert check(Sequences(kind(5, 6), [2, 4, 1]), normal((4, 3, 5)), backward=True) == self.BOTH_PASSES
 
+    def test_the_function_beneath_the_layer(self):
+        def run(inputs, state, *weights):
+            return torch.rnn_tanh(inputs, state, weights, False, 1, 0.0, True, False, False)
+
+        assert check(run, normal((4, 3, 5), (1, 3, 6), (6, 5), (6, 6)), backward=True) == self.BOTH_PASSES
+
     def test_inference_in_fp16_with_no_bias(self):
         lstm = Sequences(nn.LSTM(5, 6, bias=False).half().eval())
         assert check(lstm, normal((4, 3, 5), dtype=torch.float16)) == {"miopen_rnn": {"MIOpen": 1}}

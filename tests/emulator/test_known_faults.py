@@ -1,4 +1,4 @@
-"""AMD's own kernels on each side of the edges that upstream reports, and the two chapters that are told from them."""
+"""AMD's own kernels on each side of the known edges, and the chapters that are told from them."""
 
 import json
 
@@ -76,3 +76,13 @@ def test_the_lstm_chapter_finds_the_edge_in_miopen(casebook, need_rocm, tmp_path
     assert finding["boundary"]["last_good"] == 32_768
     shown = next(tmp_path.glob("*/cases/*.ipynb")).read_text()
     assert "gfx1100, batch 32769" in shown and "ttmp7" in shown.split("every instruction that read")[1]
+
+
+def test_the_bmm_chapter_finds_the_edge_along_z(casebook, need_rocm, tmp_path):
+    need_rocm("hipblaslt", "rocblas")
+    sizes = ["-p", "width=257", "-p", "height=256"]
+    done = casebook("run", "bmm-large-batch", "--emulate", "gfx1201", *sizes, "--results", tmp_path, "--json")
+    [finding] = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["evidence"], finding["boundary"]["last_good"]) == (1, "emulated", 65_536)
+    shown = next(tmp_path.glob("*/cases/*.ipynb")).read_text()
+    assert "gfx1100, batch 65,537" in shown and "z, the high 16 bits of ttmp7" in shown

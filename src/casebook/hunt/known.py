@@ -6,24 +6,20 @@ from itertools import combinations
 from casebook.cases import Case
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
-from casebook.runs.known_faults import caveat, has_signature
+from casebook.runs.known_faults import case_with_signature, caveat
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import Fault, KnownCase
 
 
 def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> KnownCase | None:
-    case = next((case for case in cases if _has_signature(fault, case)), None)
+    recipe = fault.recipe
+    case = case_with_signature(cases, [recipe["family"]], recipe["dtype"], _edges(fault)) if recipe else None
     if not case and fault.said:
         named = [name for entry, _ in messages_in(Text(fault.said), entries(cases)) for name in entry.cases]
         case = next((case for case in cases if case.name in named), None)
     if not case:
         return None
     return KnownCase(case.name, case.title, case.workaround, caveat(case, stack))
-
-
-def _has_signature(fault: Fault, case: Case) -> bool:
-    recipe = fault.recipe
-    return bool(recipe and has_signature(case, [recipe["family"]], recipe["dtype"], _edges(fault)))
 
 
 def _edges(fault: Fault) -> list[tuple[int, int]]:

@@ -22,12 +22,12 @@ _MIOPEN_TYPES = (torch.float32, torch.float16)
 
 
 def install() -> None:
-    for cell in Cell:
-        name = cell.name.lower()
-        replace_function(torch._VF, name, functools.partial(_layers, cell, getattr(torch, name)))
-    for cell in (Cell.LSTM, Cell.GRU):
-        name = f"{cell.name.lower()}_cell"
-        replace_function(torch._VF, name, functools.partial(_one_cell, cell, getattr(torch, name)))
+    functions = {cell.name.lower(): (_layers, cell) for cell in Cell}
+    functions |= {f"{cell.name.lower()}_cell": (_one_cell, cell) for cell in (Cell.LSTM, Cell.GRU)}
+    for name, (function, cell) in functions.items():
+        replacement = functools.partial(function, cell, getattr(torch, name))
+        for namespace in (torch, torch._VF):  # torch's own modules call the second
+            replace_function(namespace, name, replacement)
 
 
 def _stays_with_torch(inputs: Tensor) -> bool:

@@ -31,12 +31,13 @@ class Pace:
     workspace: float  # how much more than its inputs and results a call may need
     narrow: float = 1.0  # how much longer float16 and bfloat16 take
     felt_effort: float = 1.0  # the power to which an operator's effort counts: a GPU mostly waits for its memory
+    convolutions: float = 1.0  # how much longer they take than their effort says
 
 
 PACES = {
     "cpu": Pace(0.006, 1.2e-9, minutes=3.5, planned=0.6, workspace=3, narrow=2),
     "gpu": Pace(0.008, 5e-12, minutes=8, planned=0.4, felt_effort=0.5, workspace=1.3),
-    "emulator": Pace(0.15, 6e-9, minutes=15, planned=0.5, workspace=3),
+    "emulator": Pace(0.15, 6e-9, minutes=15, planned=0.5, workspace=3, convolutions=40),
 }
 
 
@@ -88,6 +89,7 @@ class Cell:
     def seconds_on_device(self, pace: Pace) -> float:
         """Of the forward pass."""
         effort = self.operator.effort**pace.felt_effort * (pace.narrow if self.dtype != "float32" else 1)
+        effort *= pace.convolutions if self.operator.family == "convolutions" else 1
         return pace.per_probe + sum(self.elements) * effort * pace.per_element
 
 

@@ -20,7 +20,7 @@ from casebook.notebook.survey.sweeping import Budget, Sweep
 from casebook.notebook.survey.tracing import Traced, Tracer, Tried, causes_among
 from casebook.notebook.survey.trying import Answers, Journal, LinkLost, Prober, has_failed
 from casebook.problems import CasebookError, did_you_mean
-from casebook.runs.known_faults import caveat, has_signature
+from casebook.runs.known_faults import case_with_signature, caveat
 from casebook.runs.records import LEFT_TO_RESUME, Boundary, Verdict, add_up
 from casebook.runs.surveyed import CellState, Limit, Surveyed, SurveyFault, Untried
 from casebook.stack import Outcome, Stack
@@ -122,7 +122,7 @@ class Survey:
             others = [size for axis, size in fault.witness.sizes.items() if axis != edge.axis]
             groups = (group for count in range(len(others) + 1) for group in itertools.combinations(others, count))
             edges = [(edge.last_good * math.prod(group), edge.first_bad * math.prod(group)) for group in groups]
-        case = next((it for it in all_cases() if has_signature(it, fault.operators, fault.witness.dtype, edges)), None)
+        case = case_with_signature(all_cases(), fault.operators, fault.witness.dtype, edges)
         if not case:
             return traced, []
         sentences = [f"It matches the known case {case.name}", *filter(None, [caveat(case, self._case.facts)])]
