@@ -124,8 +124,8 @@ if case.emulated:
 
 # %% [markdown]
 # A gfx12 card gives each workgroup its z in half of a register, `ttmp7`. Those 16 bits cannot name product number
-# 65,536 or any later one, so nobody computes them. The library gets no error, because the HIP call that it uses does not
-# check the grid's depth.
+# 65,536 or any later one, so nobody computes them. The library gets no error, because the HIP call that it uses does
+# not check the grid's depth.
 #
 # [The full-HD case](mlp-large-batch.md) meets the same limit along y, where it takes half a million rows. Along z it
 # takes only 65,537 products, however small they are, and in every type.

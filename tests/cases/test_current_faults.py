@@ -1,4 +1,4 @@
-"""Seven cases, each on a healthy stack and on one that is made faulty from outside, with an edge that it is not told."""
+"""Seven cases, each on a healthy stack and on one made faulty from outside, with an edge that it is not told."""
 
 import shlex
 import signal
