@@ -57,7 +57,8 @@ def faulty(matrices):
 BATCH = """
 def faulty(left, right):
     products = sound(left, right)
-    products[37:] = 0
+    if left.dtype == torch.float32:
+        products[37:] = 0
     return products
 """
 FUNCTIONAL = "torch.nn.functional"
@@ -97,7 +98,8 @@ FROM_REAL_KERNELS = {"lstm-large-batch", "bmm-large-batch"}  # their pages plant
 
 def workarounds(run, evidence):
     tables = [e for e in run.exhibits if e["kind"] == "table" and e["evidence"] == evidence]
-    return [row[1] for table in tables if table["columns"][0] == "workaround" for row in table["rows"]]
+    rows = [row for table in tables if table["columns"][0] == "workaround" for row in table["rows"]]
+    return [row[1] for row in rows if "rocBLAS" not in row[0]]  # a CPU has no choice of library
 
 
 @pytest.mark.parametrize("name", CASES)
