@@ -80,6 +80,12 @@ def test_a_refusal_is_no_fault_and_one_failure_alone_decides_nothing(surveys):
     assert "behind a fault" in found["cells not tried"].reason
 
 
+def test_a_backward_pass_behind_a_faulty_forward_pass_is_not_called_clean(surveys):
+    found = {it.check: it for it in surveys[3][1].findings}
+    assert (found["exp backward"].verdict, found["tanh backward"].verdict) == ("inconclusive", "clean")
+    assert "where the forward pass fails" in found["exp backward"].reason
+
+
 def test_a_reproducer_fails_on_that_stack_alone_and_is_in_the_report(surveys):
     _, faulty, _, (_, run) = surveys
     script = run.folder / "faults" / "reproduce_mv_forward.py"

@@ -227,6 +227,10 @@ def _ruling(tried: Tried) -> Ruling:
         reached = {cell.limit for cell in right}
         missed = [limit for limit in LIMITS if limit in {cell.limit for cell, _ in tried} - reached]
         reason = f"right in {len(right)} of its {len(tried)} cells"
+        if hidden := [cell for cell, answer in tried if answer.state == "behind a fault"]:
+            return Ruling(
+                "inconclusive", f"{reason}, but not tried where the forward pass fails, as at {hidden[0].name}"
+            )
         return Ruling("clean", reason + (f"; none of those at {', '.join(missed)} got a verdict" if missed else ""))
     answer = tried[0][1]
     why = WHY_UNTRIED[cast(Untried, answer.state)]
