@@ -34,8 +34,8 @@ class Faulty(TorchDispatchMode):
         result = op(*args, **(kwargs or {{}}))
         if damage := {faults!r}.get(op.overloadpacket.__name__):
             given = [it for it in tree_leaves(args) if torch.is_tensor(it)]
-            made = [it for it in tree_leaves(result) if torch.is_tensor(it) and it.is_floating_point() and it.numel()]
-            if made and made[0].dtype != torch.float64:
+            made = [it for it in tree_leaves(result) if torch.is_tensor(it) and it.numel()]
+            if made and made[0].dtype in (torch.float32, torch.float16, torch.bfloat16, torch.complex64):
                 out, longest = made[0], max(size for it in given + made for size in [1, *it.shape])
                 strided = any(not it.is_contiguous() for it in given if it.dim() > 1)
                 exec(damage)
@@ -48,6 +48,12 @@ DAMAGES = {
     "a launch fails past 60,000": "if longest > 60000: raise RuntimeError('HIP error: invalid configuration argument')",
     "10% too large with an axis of 33": "if any(33 in it.shape for it in given): out.mul_(1.1)",
     "the sign flips for strided inputs": "if strided: out.neg_()",
+}
+# Views do no work, and the others return no fractions, so no damage above would land in them.
+UNDAMAGEABLE = {
+    *("view", "t", "transpose", "select", "permute", "unsqueeze", "squeeze", "expand", "slice", "detach", "empty"),
+    *("gt", "ge", "lt", "le", "eq", "ne", "any", "isnan", "argmax", "nonzero", "searchsorted", "logical_and"),
+    *("bitwise_and", "bitwise_or", "bitwise_not", "logical_or", "logical_not"),
 }
 
 
@@ -63,20 +69,7 @@ def pick(count: int, seed: int) -> dict[str, tuple[str, str]]:
     users = Counter(name for names in beneath.values() for name in names)
     # Views, copies and arithmetic are everywhere, and a fault in one of them would be in every operator.
     own = {check: min(names, key=users.get) for check, names in beneath.items() if names}
-    views = (
-        "view",
-        "t",
-        "transpose",
-        "select",
-        "permute",
-        "unsqueeze",
-        "squeeze",
-        "expand",
-        "slice",
-        "detach",
-        "empty",
-    )
-    own = {check: name for check, name in own.items() if users[name] <= 2 and name not in views}
+    own = {check: name for check, name in own.items() if users[name] <= 2 and name not in UNDAMAGEABLE}
     draw, chosen = random.Random(seed), {}
     for check in draw.sample(sorted(own), len(own)):
         operator = check.split()[0]
@@ -85,7 +78,11 @@ def pick(count: int, seed: int) -> dict[str, tuple[str, str]]:
             and own[check] not in chosen
             and all(operator != it[0].split()[0] for it in chosen.values())
         ):
-            chosen[own[check]] = check, list(DAMAGES)[len(chosen) % len(DAMAGES)]
+            forward = check_name(operator, backward=False)  # a fault there hides the backward pass
+            chosen[own[check]] = (
+                forward if own[check] in beneath[forward] else check,
+                list(DAMAGES)[len(chosen) % len(DAMAGES)],
+            )
     return chosen
 
 
