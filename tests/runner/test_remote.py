@@ -151,3 +151,13 @@ cases = ["one"]
         "Submitted two on old"
     ]
     assert len(json.loads(resumed.stdout)["findings"]) == 3
+
+
+def test_each_point_of_a_sweep_is_a_slurm_job(casebook, project, quick_python, slurm):
+    arguments = ["run", "one", "--python", quick_python(EDGE=40), "--slurm", "--json"]
+    done = casebook(*arguments, "--sweep", "size=50,30", cwd=project, env=slurm)
+    assert (done.returncode, done.stderr.count("Submitted")) == (1, 2)
+
+    resumed = casebook(*arguments, "--sweep", "size=50,30,20", "--resume", cwd=project, env=slurm)
+    verdicts = {row["parameters"]["size"]: row["verdict"] for row in json.loads(resumed.stdout)["sweep"]}
+    assert (resumed.stderr.count("Submitted"), verdicts) == (1, {50: "reproduced", 30: "clean", 20: "clean"})
