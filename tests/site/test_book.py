@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -32,6 +33,8 @@ def built(casebook, make_run, tmp_path_factory):
         {"output_type": "stream", "text": HOSTILE},
         {"output_type": "display_data", "data": {"text/html": HOSTILE, "application/javascript": "pwned()"}},
         exhibit(kind="sentence", text=HOSTILE),
+        *({"output_type": "stream", "text": f"{count} calls so far {HOSTILE.split()[0]}\n"} for count in range(40)),
+        {"output_type": "error", "ename": "OSError", "evalue": "the disk is full"},
         exhibit(kind="table", caption=HOSTILE, columns=[HOSTILE], rows=[[HOSTILE]]),
         exhibit({"image/png": base64.b64encode(png.getvalue()).decode()}, kind="figure", caption=HOSTILE, alt=HOSTILE),
         exhibit(kind="reproducer", filename="evil.py", source="pwned()", probe="x", calls="[]"),
@@ -65,6 +68,13 @@ def test_a_strangers_run_is_only_ever_text(built):
     assert [path for path, html in pages.items() if "<script>pwned" in html or "<img src=x" in html] == []
     assert pages[site / "notebooks/mlp-large-batch.html"].count("&lt;script&gt;pwned") >= 10
     assert not list(site.rglob("evil.py"))
+
+
+def test_a_long_log_is_folded_and_the_error_after_it_is_not(built):
+    page = (built[0] / "notebooks/mlp-large-batch.html").read_text()
+    [log] = re.findall(r"<details[^>]*><summary>Printed: 0 calls so far.*?</details>", page, re.S)
+    assert "and 39 more lines" in log and "39 calls so far" in log
+    assert "the disk is full" in page and "the disk is full" not in log
 
 
 def test_the_downloads_hold_runs_and_reports_and_no_formula(built):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import re
 import warnings
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ def read_cells(path: Path) -> list[StoredCell]:
             StoredCell(
                 cell["cell_type"] == "code" and "injected-parameters" not in cell.get("metadata", {}).get("tags", []),
                 "".join(cell["source"]),
-                [shown for output in cell.get("outputs", []) if (shown := _read_output(output))],
+                _read_outputs(cell.get("outputs", [])),
             )
             for cell in notebook["cells"]
         ]
@@ -63,6 +64,16 @@ def read_cells(path: Path) -> list[StoredCell]:
         Image.DecompressionBombError,
     ):
         raise CasebookError(f"{path} is damaged: it is not a notebook that a run writes.") from None
+
+
+def _read_outputs(outputs: list[dict[str, Any]]) -> list[Output]:
+    """Prints that follow one another become one text, as in Jupyter."""
+    read: list[Output] = []
+    for are_prints, group in itertools.groupby(outputs, lambda output: output.get("output_type") == "stream"):
+        shown = list(filter(None, map(_read_output, group)))
+        texts = [it for it in shown if isinstance(it, str)]
+        read += ["\n".join(texts)] if are_prints and texts else shown
+    return read
 
 
 def _read_output(output: dict[str, Any]) -> Output | None:
