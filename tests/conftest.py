@@ -17,6 +17,10 @@ from casebook.worker import oracle
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
+# The tests start thousands of Pythons, two at a time: none should compile the source again, or spin while it waits.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.fixture(scope="session")
 def casebook():

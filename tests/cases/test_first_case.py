@@ -42,6 +42,7 @@ def run_case(casebook, tmp_path):
         ((256, 256), 777, "os.kill(os.getpid(), 9)", 2),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_stack_gets_its_exact_edge(run_case, python_with, shape, edge, damage, layer):
     status, found = run_case("--python", python_with(FAULTY.format(shape=shape, edge=edge, damage=damage)))
     assert (status, found["device"]["verdict"]) == (1, "reproduced")

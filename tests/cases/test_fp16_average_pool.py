@@ -79,6 +79,7 @@ def rocm_stack(pretend_gpu, tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_a_healthy_cpu_is_clean_while_the_model_and_amds_compiler_show_both_faults(run_case):
     run = run_case("fp16-average-pool")
     assert run.status == 0

@@ -28,6 +28,7 @@ builtins.__import__ = spoil
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_a_healthy_cpu_is_clean_and_the_model_is_caught(run_case):
     run = run_case("gfx803-nan", "runs=10")
     assert run.status == 0
@@ -44,6 +45,7 @@ def test_a_healthy_cpu_is_clean_and_the_model_is_caught(run_case):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_training_that_fails_in_some_runs_gets_its_rate(run_case, python_with, tmp_path):
     run = run_case("gfx803-nan", "runs=6", python=python_with(FLAKY_TENSORFLOW.format(tally=str(tmp_path / "tally"))))
     assert run.status == 1

@@ -26,6 +26,7 @@ def source_with_code_for(target):
     return f'__attribute__((section(".hip_fatbin"))) const char code[] = {{{",".join(map(str, bundle))}}};'
 
 
+@pytest.mark.slow
 def test_a_healthy_cpu_starts_while_real_packages_and_cmake_show_the_fault(run_case):
     run = run_case("missing-code-object")
     assert run.status == 0

@@ -19,6 +19,7 @@ pretend("tensorflow", __version__="0", ones=lambda _: Tensor(), test=SimpleNames
 """
 
 
+@pytest.mark.slow
 def test_the_real_wheels_bisect_to_the_release_with_the_missing_comma(run_case):
     run = run_case("tensorflow-gfx-list")
     assert run.status == 0

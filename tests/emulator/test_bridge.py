@@ -24,6 +24,7 @@ def test_products(emulated):
     run_tests(emulated, "test_bridge_libraries.py::TestProducts", ("hipblaslt", "rocblas"))
 
 
+@pytest.mark.slow
 def test_recurrent_layers(emulated):
     run_tests(emulated, "test_bridge_libraries.py::TestRecurrentLayers", ("hipblaslt", "rocblas", "miopen"))
 

@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from casebook.emulator.starting import emulated_python
 
 SCRIPT = """\
@@ -43,6 +45,7 @@ def hunt(casebook, folder, target):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_hunt_finds_the_edge_on_gfx1201_and_its_reproducer_clears_gfx1100(casebook, need_rocm, tmp_path):
     need_rocm("hipblaslt", "rocblas")
     status, found = hunt(casebook, tmp_path, "gfx1201")

@@ -41,6 +41,7 @@ def test_instructions_agree_with_the_host(table, target, lanes, family):
 
 
 @pytest.mark.parametrize(("target", "lanes"), COMPILED)
+@pytest.mark.slow
 def test_compiled_blocks_agree_with_the_host(table, target, lanes):
     assert table(target, lanes, True)["wrong"] == {family: [] for family in FAMILIES}
 

@@ -67,6 +67,7 @@ def test_only_an_emulated_stack_has_a_twin():
     assert with_target("docker run -i image python3", "gfx1100") is None
 
 
+@pytest.mark.slow
 def test_the_lstm_chapter_finds_the_edge_in_miopen(casebook, need_rocm, tmp_path):
     need_rocm("hipblaslt", "miopen")
     sizes = ["-p", "batch=32769", "-p", "steps=2", "-p", "hidden=4"]
@@ -78,6 +79,7 @@ def test_the_lstm_chapter_finds_the_edge_in_miopen(casebook, need_rocm, tmp_path
     assert "gfx1100, batch 32769" in shown and "ttmp7" in shown.split("every instruction that read")[1]
 
 
+@pytest.mark.slow
 def test_the_bmm_chapter_finds_the_edge_along_z(casebook, need_rocm, tmp_path):
     need_rocm("hipblaslt", "rocblas")
     sizes = ["-p", "width=257", "-p", "height=256"]

@@ -63,6 +63,7 @@ def test_each_kind_is_named_with_its_operator_layer_and_line(check, kind, damage
     assert (status, "conv" in found["op"], found["layer"], found["location"]) == (1, True, "stem", "train.py:10")
 
 
+@pytest.mark.slow
 def test_compiled_graphs_in_threads_are_judged_and_timed_and_the_rest_is_named(check):
     backend = """
 import time, torch
@@ -98,11 +99,13 @@ def test_other_rounding_is_no_alarm_and_what_was_not_checked_is_said(check):
     assert any("randn" in line for line in answer["unchecked"])
 
 
+@pytest.mark.slow
 def test_a_fault_of_both_stacks_is_shown_and_is_no_regression(check):
     status, answer = check(WRONG, old=WRONG)
     assert (status, [fault["kind"] for fault in answer["on_both"]]) == (0, ["wrong"])
 
 
+@pytest.mark.slow
 def test_an_accepted_fault_opens_the_gate_and_stays_in_the_reports(check, tmp_path):
     (tmp_path / "known.toml").write_text('[[accept]]\nop = "*conv2d"\nlayer = "stem"\nreason = "ticket 7"')
     status, answer = check(WRONG, "--accept", "known.toml", "--markdown", "gate.md", "--junit", "gate.xml")
@@ -112,6 +115,7 @@ def test_an_accepted_fault_opens_the_gate_and_stays_in_the_reports(check, tmp_pa
     assert suite.failures == 0 < suite.skipped < suite.tests
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_crash_in_its_operator(check):
     status, answer = check(FAULTY.format("time.sleep(600)"), "--timeout", "8")
     assert (status, [(it["kind"], it["layer"]) for it in answer["regressions"]]) == (1, [("crash", "stem")])

@@ -67,6 +67,7 @@ def test_a_small_error_with_a_sharp_edge_is_a_wrong_result_and_not_lost_precisio
     assert (fault["kind"], edges(fault)) == ("wrong result", [("rows", 300, 301)])
 
 
+@pytest.mark.slow
 def test_a_backward_fault_becomes_a_reproducer_a_report_and_a_chapter(hunt, faulty, casebook, tmp_path):
     python = faulty("tanh_backward", "out[300:] = 0 if out.dtype == torch.float32 else out[300:]")
     done = hunt(LINEAR, python=python)

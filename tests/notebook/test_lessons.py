@@ -49,6 +49,7 @@ def test_it_learns_and_keeps_its_model(framework, folder, run):
 
 
 @pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
+@pytest.mark.slow
 def test_a_stack_whose_optimizer_does_nothing_is_caught(run, python_with):
     python = python_with("import torch; torch.optim.Adam.step = lambda self: None")
     status, finding = run("hello-torch", "--python", python)

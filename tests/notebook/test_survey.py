@@ -121,6 +121,7 @@ def test_a_changed_witness_gets_no_script(surveys):
     assert fault_files(finding, run.stack) == {}
 
 
+@pytest.mark.slow
 def test_resume_goes_on_where_the_time_ran_out(casebook, tmp_path):
     def cells_tried():
         arguments = ["-p", "operators=relu", "-p", "limits=odd", "-p", "minutes=0.01", "--resume", "--json"]
@@ -153,6 +154,7 @@ def test_the_largest_cells_just_pass_their_limits_after_the_smaller_ones():
     assert limits.index("2^31") < limits.index("2^32")
 
 
+@pytest.mark.slow
 def test_the_survey_waits_to_be_named_by_the_command_or_a_stack(casebook, tmp_path, quick_python):
     stacks = {"listing": 'cases = ["operator-survey"]', "other": 'cases = ["hello-tensorflow"]'}
     for name, cases in stacks.items():

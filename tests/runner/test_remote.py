@@ -125,6 +125,7 @@ PartitionName=main Nodes=node Default=YES
     shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_a_matrix_on_slurm_and_a_resume_that_repeats_only_what_is_missing(casebook, project, quick_python, slurm):
     (project / "stacks.toml").write_text(f"""
 [slurm]

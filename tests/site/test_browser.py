@@ -130,6 +130,7 @@ def test_the_results_can_be_filtered_and_a_cell_leads_to_its_evidence(page):
     expect(page.locator("#mlp-large-batch")).to_contain_text("right at all")
 
 
+@pytest.mark.slow
 def test_pages_are_accessible_and_fit_the_screen(page, site):
     stack_page = next(path for path in sorted(site.glob("stacks/*.html")) if "--" not in path.name)
     paths = [

@@ -36,6 +36,7 @@ def test_the_list_of_a_builds_files_cannot_reach_outside_it(tmp_path):
     assert (tmp_path / "thesis.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_team_gets_its_own_title_pages_and_menu(casebook, tmp_path):
     chapters = "".join(f"  - file: {name}\n" for name in ("policy", "book/results", "notebooks/lstm-large-batch.py"))
     files = {

@@ -355,6 +355,7 @@ def test_real_packages(download, bundles, check):
     assert all(check(file.targets) for file in inventory.files)
 
 
+@pytest.mark.slow
 def test_a_real_rocblas_with_its_tensile_folder():
     try:
         inventory = scan(fetch(PACKAGES["librocblas0 5.5.1"], large_downloads=True))
