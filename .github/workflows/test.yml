@@ -9,6 +9,11 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    strategy:
+      matrix:
+        tests: [not slow, slow]
+    env:
+      PYTEST_ADDOPTS: -m "${{ matrix.tests }}"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

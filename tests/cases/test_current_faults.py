@@ -103,6 +103,7 @@ def workarounds(run, evidence):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_healthy_stack_passes_and_the_model_is_caught(run_case, name):
     run = run_case(name, *CASES[name][0])
     assert run.status == 0

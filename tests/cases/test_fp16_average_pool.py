@@ -129,6 +129,7 @@ def test_a_silent_fall_back_to_the_cpu_is_not_a_clean_gpu(run_case, rocm_stack):
         ("MIGraphX", "MIGraphX", MIOPEN_NOT_RUN, "inconclusive", "inconclusive"),
     ],
 )
+@pytest.mark.slow
 def test_nothing_is_clean_where_miopen_was_not_reached(
     run_case, rocm_stack, installed, asked, driver, by_onnx, by_driver
 ):

@@ -63,6 +63,7 @@ def test_a_hunt_on_gfx1100_is_quiet_and_says_what_ran_where(casebook, need_rocm,
     assert (list(found["operators"]["on_amd"]), list(found["operators"]["on_cpu"])) == (["addmm"], ["relu"])
 
 
+@pytest.mark.slow
 def test_bisect_over_emulated_stacks(casebook, need_rocm, tmp_path):
     need_rocm("hipblaslt", "rocblas")
     (tmp_path / "product.py").write_text(CASE)

@@ -59,6 +59,7 @@ def test_bisect_cannot_clear_a_newest_stack_that_it_did_not_reach(casebook, proj
     assert (done.returncode, json.loads(done.stdout)["undecided"]) == (2, ["r2"])
 
 
+@pytest.mark.slow
 def test_bisect_reuses_stored_results_and_never_overwrites_them(casebook, project, quick_python):
     stacks(project, quick_python(), quick_python(EDGE=50))
     for size in (100, 30, 100):

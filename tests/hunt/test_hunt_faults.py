@@ -102,6 +102,7 @@ def test_a_backward_fault_becomes_a_reproducer_a_report_and_a_chapter(hunt, faul
     ],
     ids=["kernel", "function", "function mode"],
 )
+@pytest.mark.slow
 def test_a_fault_that_float64_on_the_cpu_shares(hunt, python_with, tmp_path, startup, operator):
     python = python_with(startup)
     [fault] = hunt(LINEAR, python=python).found["faults"]
@@ -109,6 +110,7 @@ def test_a_fault_that_float64_on_the_cpu_shares(hunt, python_with, tmp_path, sta
     assert reproducer_status(fault, sys.executable, tmp_path) == 0
 
 
+@pytest.mark.slow
 def test_the_first_edge_of_a_tail_tile_is_found_among_its_islands(hunt, faulty):
     python = faulty("addmm", "out[len(out) - len(out) % 16 if len(out) > 200 else len(out):] *= 2")
     [fault] = hunt(LINEAR, python=python).found["faults"]
@@ -129,6 +131,7 @@ def test_a_race_gets_a_rate_and_its_edge(hunt, faulty):
     assert fault["proven"] and edges(fault) == [("rows", 40, 41)]
 
 
+@pytest.mark.slow
 def test_the_scripts_tensors_are_kept_only_when_random_ones_fail_to_show_it(hunt, faulty, tmp_path):
     script = "import torch\nx = torch.randn(50, 8)\nx[20, 3] = 0.125\nx.exp()"
     python = faulty("exp", "out[args[0] == 0.125] = -1")
@@ -178,6 +181,7 @@ LOSE_HALF = "args[0].numel() >= {rows} * args[0].shape[-1] and out[1] is not Non
     ],
     ids=["rows of a batch", "another edge", "head size", "no edge"],
 )
+@pytest.mark.slow
 def test_a_known_case_is_named_only_with_its_own_edge(hunt, faulty, line, operator, damage, case):
     [fault] = hunt(f"import torch\n{line}", python=faulty(operator, damage)).found["faults"]
     assert fault["proven"] and fault["known_case"] == case, fault["boundaries"]

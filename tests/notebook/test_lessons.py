@@ -40,6 +40,7 @@ def run(casebook, folder):
 
 
 @pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+@pytest.mark.slow
 def test_it_learns_and_keeps_its_model(framework, folder, run):
     if not find_spec(framework):
         pytest.skip(f"{framework} is not installed")

@@ -154,6 +154,7 @@ cases = ["one"]
     assert len(json.loads(resumed.stdout)["findings"]) == 3
 
 
+@pytest.mark.slow
 def test_each_point_of_a_sweep_is_a_slurm_job(casebook, project, quick_python, slurm):
     arguments = ["run", "one", "--python", quick_python(EDGE=40), "--slurm", "--json"]
     done = casebook(*arguments, "--sweep", "size=50,30", cwd=project, env=slurm)
