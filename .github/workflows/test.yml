@@ -12,12 +12,10 @@ jobs:
     strategy:
       matrix:
         tests: [not slow, slow]
-    env:
-      PYTEST_ADDOPTS: -m "${{ matrix.tests }}"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
           cache: pip
-      - run: .ci/run
+      - run: .ci/run -m "${{ matrix.tests }}"
