@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from casebook.stack.activity import ActivityReply
+from casebook.worker.errors import ErrorKind
 
 Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "unsupported", "lost"]
 
@@ -37,5 +38,7 @@ class Reply(TypedDict):
     status: Status
     detail: str
     value: NotRequired[Any]
+    error_kind: NotRequired[ErrorKind]  # if the probe raised
+    exit_status: NotRequired[int | None]  # if the worker died: negative for a signal
     stderr: NotRequired[str]
     activity: NotRequired[ActivityReply]

@@ -14,6 +14,7 @@ from casebook.stack.messages import Call, Reply, Request, Status
 from casebook.stack.probe_source import source_of
 from casebook.stack.relay import BorrowedLink
 from casebook.worker.describe import describe
+from casebook.worker.errors import FAULTY_KINDS, ErrorKind
 
 Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Probe = Callable[..., Any]
@@ -33,6 +34,8 @@ class Outcome:
     evidence: Evidence = "device"
     again: Callable[[], "Outcome"] | None = field(default=None, repr=False, compare=False)  # in a fresh process
     activity: Activity | None = None  # on the book's emulator only
+    error_kind: ErrorKind | None = None  # if the probe raised
+    exit_status: int | None = None  # if the worker died: negative for a signal
 
     @property
     def ok(self) -> bool:
@@ -41,6 +44,11 @@ class Outcome:
     @property
     def finished(self) -> bool:
         return self.status in ("ok", "wrong")
+
+    @property
+    def stack_raised(self) -> bool:
+        """Whether the probe ended in an error of the device or of a library."""
+        return self.error_kind in FAULTY_KINDS
 
     @property
     def reason(self) -> str:
@@ -147,8 +155,15 @@ class Stack:
 
 
 def _outcome_of(reply: Reply) -> Outcome:
-    activity = Activity.from_reply(reply["activity"]) if "activity" in reply else None
-    return Outcome(reply["status"], reply.get("value"), reply["detail"], reply.get("stderr", ""), activity=activity)
+    return Outcome(
+        reply["status"],
+        reply.get("value"),
+        reply["detail"],
+        reply.get("stderr", ""),
+        activity=Activity.from_reply(reply["activity"]) if "activity" in reply else None,
+        error_kind=reply.get("error_kind"),
+        exit_status=reply.get("exit_status"),
+    )
 
 
 class StackDescription(TypedDict):

@@ -13,10 +13,8 @@ from typing import Any
 from casebook.worker import wire
 from casebook.worker.bootstrap import run_source
 from casebook.worker.emulators import is_unsupported, take_activity
+from casebook.worker.errors import classify_exception, spell_error
 
-OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|ResourceExhausted|ALLOC_FAILED|bad_alloc", re.I
-)
 # Python's words, and torch's. torch does not bring NumPy with it.
 _NO_NUMPY = re.compile(r"No module named 'numpy'|Numpy is not available")
 _replies: int | None = None
@@ -100,5 +98,9 @@ def _failure(error: BaseException) -> dict[str, Any]:
         return {"status": "skipped", "detail": f"the stack has no {error.name}"}
     if isinstance(error, ImportError) and str(error).startswith("cannot import name"):
         return {"status": "skipped", "detail": f"the stack is too old or too new: {str(error).split(' (')[0]}"}
-    detail = f"{type(error).__name__}: {error}"[:2000]
-    return {"status": "out of memory" if OUT_OF_MEMORY.search(detail) else "error", "detail": detail}
+    kind = classify_exception(error)
+    return {
+        "status": "out of memory" if kind == "memory" else "error",
+        "detail": spell_error(error),
+        "error_kind": kind,
+    }

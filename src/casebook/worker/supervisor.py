@@ -231,11 +231,15 @@ def _out_of_memory_kills() -> int:
 def _death(status: int | None, kills_before: int) -> dict[str, Any]:
     if status == -9 and _out_of_memory_kills() > kills_before:
         return {"status": "out of memory", "detail": "the system killed the worker for want of memory"}
+    return {"status": "crashed", "detail": spell_death(status), "exit_status": status}
+
+
+def spell_death(status: int | None) -> str:
     if status is not None and status < 0:
         names = {int(known): known.name for known in signal.Signals}
-        return {"status": "crashed", "detail": f"killed by {names.get(-status, f'signal {-status}')}"}
+        return f"killed by {names.get(-status, f'signal {-status}')}"
     code = f"0x{status:08X}" if status and status > 255 else status  # Windows gives an NTSTATUS
-    return {"status": "crashed", "detail": f"the worker ended with status {code}"}
+    return f"the worker ended with status {code}"
 
 
 def serve(sources: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from casebook.runs.surveyed import CellState, Failure
 from casebook.stack import Outcome, Stack
 from casebook.stack.link import LOST_LINK
 from casebook.worker.oracle import VERSION as ORACLE_VERSION
-from casebook.worker.survey.checking import DEVICE_FAILURE, check_call
+from casebook.worker.survey.checking import check_call
 
 FAILURES: tuple[Failure, ...] = get_args(Failure)
 _FIRST_CALL_PATIENCE = 6  # a library loads, and may compile, at its first call
@@ -57,7 +57,7 @@ def has_failed(outcome: Outcome) -> bool:
 
 def failure_of(outcome: Outcome) -> Failure | None:
     if outcome.status == "error":
-        return "device error" if outcome.says(DEVICE_FAILURE) else None
+        return "device error" if outcome.stack_raised else None
     return cast(Failure, outcome.status) if outcome.status in FAILURES else None
 
 

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 import warnings
 from typing import Any
 
 from casebook.worker.bootstrap import run_source
 from casebook.worker.emulators import is_unsupported, own_emulator
+from casebook.worker.errors import FAULTY_KINDS, classify_exception, spell_error
 from casebook.worker.oracle import UNWRITTEN
-from casebook.worker.probe import OUT_OF_MEMORY, report
+from casebook.worker.probe import report
 from casebook.worker.survey.calls import PERIOD, Workload
 from casebook.worker.survey.comparing import Mismatch, bounds_for, first_mismatch, long_shape, pictures_near
 from casebook.worker.survey.running import Attempt, Results, in_float64, own_work
 from casebook.worker.survey.shortening import Shortcut, shortcut_for
-
-# A launch or a library failed. Any other error is torch declining the call, which harms nothing.
-DEVICE_FAILURE = (
-    r"(?i)(HIP|CUDA) error(?!.*NOT_SUPPORTED)|hipError|miopenStatus(Unknown|Internal)|(EXECUTION_FAILED|INTERNAL_ERROR)"
-)
 
 
 def check_call(
@@ -60,12 +55,12 @@ def check_call(
             with own_work():
                 return {**how, **_verdict(work, shortcut, bounds, results, pictures), "seconds": seconds}
         except Exception as error:
-            if OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"):
+            if (kind := classify_exception(error)) == "memory":
                 return _untried("no room", "it ran out of memory")
-            if is_unsupported(error) or isinstance(error, ArithmeticError) or re.search(DEVICE_FAILURE, str(error)):
+            if is_unsupported(error) or isinstance(error, ArithmeticError) or kind in FAULTY_KINDS:
                 raise
             _wait_for(device)  # raises if the refusal has left the device broken
-            return _untried("refused", f"{type(error).__name__}: {error}")
+            return _untried("refused", spell_error(error))
 
 
 def _untried(why: str, summary: str) -> dict[str, Any]:
