@@ -18,8 +18,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from casebook.notebook.survey.cells import check_name, sizes_of
-from casebook.notebook.survey.operators import OPERATORS
+from casebook.survey.cells import check_name, sizes_of
+from casebook.survey.operators import OPERATORS
 from casebook.worker.survey.checking import operators_beneath
 
 BENEATH = """

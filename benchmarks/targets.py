@@ -49,7 +49,7 @@ def unpack_rocsparse(folder: Path) -> Path:
     program = """
 import sys
 from casebook.downloads import fetch
-from casebook.notebook.specimens import PACKAGES
+from casebook.chapter.specimens import PACKAGES
 from casebook.targets.archives import tar_members
 
 for name, reader in tar_members(fetch(PACKAGES["librocsparse0 5.3.0"])):

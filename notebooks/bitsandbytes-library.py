@@ -16,9 +16,9 @@ timeout = 120.0  # seconds for one probe
 import re
 
 from casebook import find_edge, open_case
+from casebook.chapter.specimens import bitsandbytes_wheels
 from casebook.downloads import Unavailable
 from casebook.figures import draw_marks
-from casebook.notebook.specimens import bitsandbytes_wheels
 from casebook.worker.bitsandbytes_loader import ask_loader, import_and_listen
 from casebook.worker.oracle import judge
 

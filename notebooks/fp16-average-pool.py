@@ -20,9 +20,9 @@ import math
 import numpy as np
 
 from casebook import find_edge, open_case
+from casebook.chapter.specimens import PACKAGES
 from casebook.downloads import Unavailable, extract
 from casebook.figures import draw_lines, draw_marks
-from casebook.notebook.specimens import PACKAGES
 from casebook.targets import sorted_targets
 from casebook.worker.amdgpu_compiler import compile_kernel, known_targets
 from casebook.worker.miopen_driver import pool_with_driver

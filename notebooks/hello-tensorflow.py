@@ -32,8 +32,8 @@ import tempfile
 import time
 
 from casebook import open_case
-from casebook.notebook.lessons import review
-from casebook.notebook.lessons.data import FASHION_MNIST, load
+from casebook.chapter.lessons import review
+from casebook.chapter.lessons.data import FASHION_MNIST, load
 
 case = open_case("hello-tensorflow", globals())
 stack = case.stack("tensorflow")

@@ -31,8 +31,8 @@ import io
 import time
 
 from casebook import open_case
-from casebook.notebook.lessons import review
-from casebook.notebook.lessons.data import MNIST, load
+from casebook.chapter.lessons import review
+from casebook.chapter.lessons.data import MNIST, load
 
 case = open_case("hello-torch", globals())
 stack = case.stack("torch")

@@ -30,8 +30,8 @@ timeout = 120.0  # seconds for one probe
 import math
 
 from casebook import open_case
-from casebook.notebook.launches import short_name
-from casebook.notebook.lessons import inside as show
+from casebook.chapter.launches import short_name
+from casebook.chapter.lessons import inside as show
 from casebook.worker.inside import look_inside
 from casebook.worker.launches import list_launches
 from casebook.worker.oracle import judge_product

@@ -16,9 +16,9 @@ timeout = 120.0  # seconds for one probe
 from pathlib import Path
 
 from casebook import open_case
+from casebook.chapter.code_objects import name_lacking, scan_stand_ins, show_targets
+from casebook.chapter.specimens import PACKAGES
 from casebook.downloads import Unavailable, fetch
-from casebook.notebook.code_objects import name_lacking, scan_stand_ins, show_targets
-from casebook.notebook.specimens import PACKAGES
 from casebook.targets import parse_gpu, runs_on, scan
 from casebook.worker.cmake_targets import configure
 from casebook.worker.probe import report

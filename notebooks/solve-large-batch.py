@@ -19,7 +19,7 @@ timeout = 120.0  # seconds for one probe
 from functools import partial
 
 from casebook import open_case
-from casebook.notebook.launches import grid_rows
+from casebook.chapter.launches import grid_rows
 from casebook.worker.lacks import lacks_magma
 from casebook.worker.oracle import judge
 from casebook.worker.pictures import colour_blends, judge_picture, roundings

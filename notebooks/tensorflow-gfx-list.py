@@ -18,9 +18,9 @@ import re
 from pathlib import Path
 
 from casebook import open_case
+from casebook.chapter.specimens import TENSORFLOW_ROCM
 from casebook.downloads import Unavailable, fetch
 from casebook.figures import draw_marks
-from casebook.notebook.specimens import TENSORFLOW_ROCM
 from casebook.targets import scan, sorted_targets
 from casebook.worker.process import with_its_log
 

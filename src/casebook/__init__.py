@@ -7,19 +7,15 @@ The public API is the names below, `casebook.figures`, and `oracle`, `slowdown`,
 import importlib
 from typing import Any
 
-from casebook import former_names
-
-former_names.install()
-
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
-    "open_case": "notebook.chapter",
-    "find_edge": "notebook.checks",
-    "find_map": "notebook.maps",
-    "Survey": "notebook.survey.surveying",
-    "repeat": "notebook.checks",
-    "is_wrong": "notebook.checks",
-    "is_wrong_or_crashed": "notebook.checks",
+    "open_case": "chapter.chapter",
+    "find_edge": "faults.checks",
+    "find_map": "faults.checks",
+    "Survey": "survey.surveying",
+    "repeat": "faults.checks",
+    "is_wrong": "faults.checks",
+    "is_wrong_or_crashed": "faults.checks",
     "machine_terms": "search",
     "runs_to_rule_out": "search",
     "CasebookError": "problems",

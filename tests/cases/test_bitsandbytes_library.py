@@ -3,8 +3,8 @@ import pytest
 from casebook.cases import all_cases
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
+from casebook.chapter.specimens import BITSANDBYTES, files_of
 from casebook.downloads import Unavailable, fetch
-from casebook.notebook.specimens import BITSANDBYTES, files_of
 from casebook.worker.bitsandbytes_loader import LOADER, ask_loader
 
 CHECK = "weights in 4 bits"

@@ -2,7 +2,7 @@ import json
 
 CODE = """
 import json, re, torch
-from casebook.notebook.lessons.inside import instruction_rows, wave_count
+from casebook.chapter.lessons.inside import instruction_rows, wave_count
 from casebook.worker.inside import look_inside
 
 layer, batch = torch.nn.Linear(64, 300).half().cuda(), torch.randn(200, 64).half().cuda()

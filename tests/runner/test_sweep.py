@@ -5,7 +5,7 @@ import pytest
 from casebook import find_map
 from casebook.cases import all_cases
 from casebook.cases.parameters import sweep_points
-from casebook.notebook.maps import draw_map
+from casebook.figures.maps import draw_map
 from casebook.problems import CasebookError
 from casebook.runs.known_stacks import gather
 from casebook.runs.store import load_runs

@@ -11,7 +11,7 @@ from PIL import Image
 
 from casebook.cases import find_case
 from casebook.cases.parameters import read_notebook
-from casebook.notebook.reproducer import is_own_code, make_reproducer
+from casebook.faults.reproducer import is_own_code, make_reproducer
 from casebook.runs.outputs import StoredCell
 from casebook.runs.store import load_run, load_runs
 from casebook.site.chapters import _outputs_for

@@ -20,8 +20,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from casebook.chapter.specimens import PACKAGES, TENSORFLOW_ROCM
 from casebook.downloads import Unavailable, fetch
-from casebook.notebook.specimens import PACKAGES, TENSORFLOW_ROCM
 from casebook.problems import CasebookError
 from casebook.targets import parse_gpu, runs_on, scan
 

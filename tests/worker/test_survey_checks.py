@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from casebook.notebook.survey.cells import sizes_of
-from casebook.notebook.survey.operators import BY_NAME, OPERATORS
-from casebook.notebook.survey.scripts import reproducer_functions
 from casebook.runs.surveyed import Witness
+from casebook.survey.cells import sizes_of
+from casebook.survey.operators import BY_NAME, OPERATORS
+from casebook.survey.scripts import reproducer_functions
 from casebook.worker.survey import checking
 from casebook.worker.survey.checking import check_call, run_reproducer
 

@@ -3,8 +3,8 @@
 import textwrap
 from typing import Any
 
+from casebook.faults.reproducer import Brief, write_script
 from casebook.hunt.reproducing import Reproducer
-from casebook.notebook.reproducer import Brief, write_script
 from casebook.stack import Stack
 from casebook.terminal import progress
 from casebook.watching.faults import Experiment, Fault

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from casebook.cases import Case, all_cases
+from casebook.faults.safeguards import NO_REPLAY
 from casebook.hunt.compiled import follow_up_graph
 from casebook.hunt.experiments import run_experiments
 from casebook.hunt.folding import fold_into_earlier
@@ -18,7 +19,6 @@ from casebook.hunt.replaying import Replayer
 from casebook.hunt.reproducing import plain_reproducer, write_reproducer
 from casebook.hunt.shrinking import shrink
 from casebook.hunt.summary import Hunt
-from casebook.notebook.safeguards import NO_REPLAY
 from casebook.problems import CasebookError
 from casebook.runner.stacks_file import NamedStack
 from casebook.runs.records import StackFacts

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from casebook.notebook.safeguards import NO_REPLAY, doubt_about_fault
+from casebook.faults.safeguards import NO_REPLAY, doubt_about_fault
 from casebook.search import Rate, runs_to_rule_out
 from casebook.stack import Outcome, Stack
 from casebook.watching.faults import Fault

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from casebook.faults.reproducer import Brief, write_script
 from casebook.hunt.replaying import Replayer
-from casebook.notebook.reproducer import Brief, write_script
 from casebook.stack.link import worker_sources
 from casebook.watching.faults import Fault, dim_in_output, largest_tensor
 from casebook.worker.hunt.messages import Recipe, Verdict

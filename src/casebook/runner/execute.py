@@ -21,7 +21,7 @@ from nbclient.exceptions import DeadKernelError
 
 from casebook.cases import Case
 from casebook.cases.parameters import Parameters, declared_parameters, notebook_digest, read_notebook
-from casebook.notebook.context import RunContext
+from casebook.chapter.context import RunContext
 from casebook.project import ROOT
 from casebook.runs.exhibits import METADATA_KEY
 from casebook.runs.outputs import is_progress

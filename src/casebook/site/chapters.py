@@ -13,9 +13,8 @@ import nbformat
 from casebook.cases import Case
 from casebook.cases.parameters import code_digest, declared_parameters
 from casebook.emulator.builds import DEFAULT_RELEASE, RELEASES
-from casebook.notebook.figures import as_png
-from casebook.notebook.reproducer import is_own_code
-from casebook.notebook.survey import picture
+from casebook.faults.reproducer import is_own_code
+from casebook.figures.style import as_png
 from casebook.problems import CasebookError
 from casebook.project import ROOT
 from casebook.runs.exhibits import Figure, Reproducer
@@ -26,6 +25,7 @@ from casebook.runs.store import LOCAL_RUNS
 from casebook.site.evidence import Evidence
 from casebook.site.render import Renderer, markdown_text
 from casebook.site.stack_pages import STACKS_WITH_FIGURES
+from casebook.survey import picture
 
 _USUAL_TARGET = "gfx1201"  # the one that scripts/run emulates
 _RUNS_TO_SEARCH = 8  # for the fault's picture

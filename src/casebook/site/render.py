@@ -9,10 +9,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from casebook.notebook.numbers import number_text, plain_numbers
-from casebook.notebook.survey.scripts import fault_files
+from casebook.figures.numbers import number_text, plain_numbers
 from casebook.runs.outputs import Picture
 from casebook.runs.records import Finding, StackFacts
+from casebook.survey.scripts import fault_files
 
 
 def with_code_spans(text: str) -> Markup:

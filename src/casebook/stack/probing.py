@@ -51,6 +51,11 @@ class Outcome:
         return self.error_kind in FAULTY_KINDS
 
     @property
+    def is_timed(self) -> bool:
+        """Whether its value is a verdict of the slowdown oracle."""
+        return self.get("baseline_seconds") is not None
+
+    @property
     def reason(self) -> str:
         first_line = self.detail.strip().split("\n")[0][:400]
         if self.finished or self.status in ("skipped", "unsupported", "lost"):

@@ -27,7 +27,7 @@ def command(
     if notebook.exists() or facts.exists() or any(case.name == name for case in all_cases()):
         raise CasebookError(f'There is a case "{name}" already. Choose another name.')
     if finding is not None:
-        from casebook.notebook.survey.handover import chapter_of
+        from casebook.survey.handover import chapter_of
 
         source, declared = chapter_of(name, finding, run)
     elif run:

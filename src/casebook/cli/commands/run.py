@@ -61,8 +61,8 @@ def command(
     for name in {name for stack in stacks for name in stack.cases} - {case.name for case in cases}:
         find_case(name)
 
-    from casebook.notebook.survey.handover import write_fault_files
     from casebook.runner.running import Plan, run_plans
+    from casebook.survey.handover import write_fault_files
 
     named = bool(names) and not declared_only
     plans = [

@@ -1,0 +1,1 @@
+"""What chapters, hunts and the survey share: trials, the ruling, the reproducer, the hand-over and the ledger."""

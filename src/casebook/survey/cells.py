@@ -1,0 +1,154 @@
+"""The survey's cells, each one call of one operator, and the order in which they are worth trying."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from casebook.runs.surveyed import Limit
+from casebook.survey.operators import SLOW_ON_A_GPU, Operator
+from casebook.worker.survey.calls import PERIOD
+
+LIMITS: tuple[Limit, ...] = get_args(Limit)
+LENGTHS: dict[Limit, int] = {"2^16": 2**16, "2^20": 2**20, "2^24": 2**24}  # of one axis: 65,536 tiles of 1, 16 and 256
+ELEMENTS: dict[Limit, int] = {"2^31": 2**31, "2^32": 2**32}  # of the largest tensor
+MEASURED_AT: tuple[Limit, ...] = ("odd", "2^16", "2^31")  # one limit of each kind, since a kind shares its other sizes
+_EAGERNESS: dict[Limit, float] = {"2^16": 0.3, "2^20": 0.7}  # so that even a CPU takes every operator past a grid
+_MOST_BY_DEFAULT = 512
+_SHORT_LENGTH, _PER_SHORT_ELEMENT = 80, 6e-8  # the reference, which the CPU makes about a dozen times
+
+# Kernels often find a picture's plane with 64 bits, and a pixel in it with 32. Only one huge picture tries the second.
+_ONE_PICTURE = {"batch": 1, "channels": 2, "filters": 2}
+
+Gains = dict[tuple[str, Limit], list[float]]  # by axis and limit: the elements that each tensor gains for an index
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Rough times, which fix the plan before it runs. So two runs on one kind of device try the same cells."""
+
+    per_probe: float
+    per_element: float
+    minutes: float
+    planned: float  # the share of the time that the plan fills
+    latest: float  # the share after which a slow stack's plan is cut short. The rest is for tracing faults
+    workspace: float  # how much more than its inputs and results a call may need
+    narrow: float = 1.0  # how much longer float16 and bfloat16 take
+    felt_effort: float = 1.0  # the power to which an operator's effort counts: a GPU mostly waits for its memory
+    convolutions: float = 1.0  # how much longer they take than their effort says
+
+
+PACES = {
+    "cpu": Pace(0.006, 1.2e-9, minutes=3.5, planned=0.6, latest=0.9, workspace=3, narrow=2),
+    "gpu": Pace(0.008, 5e-12, minutes=9, planned=0.3, latest=0.72, felt_effort=0.5, workspace=1.3),
+    "emulator": Pace(0.15, 6e-9, minutes=15, planned=0.5, latest=0.75, workspace=3, convolutions=40),
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    operator: Operator
+    backward: bool
+    limit: Limit = "small"
+    axis: str = ""
+    length: int = 0
+    dtype: str = "float32"
+    layout: str = "plain"
+    elements: tuple[float, ...] = ()  # of each input, then the output
+
+    @property
+    def check(self) -> str:
+        return check_name(self.operator.name, self.backward)
+
+    @property
+    def name(self) -> str:
+        along = f" {self.axis}={self.length}" if self.axis else ""
+        return f"{self.limit}{along} {self.dtype} {self.layout}"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        others = sizes_of(self.operator, self.axis, self.limit)
+        return others | {self.axis: self.length} if self.axis else others
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For `check_call`."""
+        call = {"call": self.operator.call, "inputs": self.operator.inputs, "room": self.operator.room}
+        return call | {name: getattr(self, name) for name in ("sizes", "axis", "dtype", "layout", "backward")}
+
+    @property
+    def small(self) -> "Cell":
+        return Cell(self.operator, self.backward, dtype=self.dtype, layout=self.layout)
+
+    def bytes_needed(self, pace: Pace) -> float:
+        width = (4 if self.dtype == "float32" else 2) * (2 if self.backward else 1)
+        widths = [width if it.is_float else 1 if it.values == "mask" else 8 for it in self.operator.tensors]
+        return pace.workspace * sum(count * each for count, each in zip(self.elements, [*widths, width], strict=False))
+
+    def seconds(self, pace: Pace) -> float:
+        short = sum(self.elements) * min(_SHORT_LENGTH / max(self.length, 1), 1)
+        on_cpu = short * _PER_SHORT_ELEMENT * self.operator.effort**0.5
+        return (self.seconds_on_device(pace) + on_cpu) * (2 if self.backward else 1)
+
+    def seconds_on_device(self, pace: Pace) -> float:
+        """Of the forward pass."""
+        effort = self.operator.effort**pace.felt_effort * (pace.narrow if self.dtype != "float32" else 1)
+        effort *= pace.convolutions if self.operator.family == "convolutions" else 1
+        return pace.per_probe + sum(self.elements) * effort * pace.per_element
+
+
+def check_name(operator: str, backward: bool) -> str:
+    return f"{operator} {'backward' if backward else 'forward'}"
+
+
+def sizes_of(operator: Operator, long_axis: str, limit: Limit) -> dict[str, int]:
+    sizes = {name: axis.thin if limit in LENGTHS else axis.usual for name, axis in operator.axes.items()}
+    if limit in ELEMENTS and long_axis == operator.picture_axis:
+        return {name: _ONE_PICTURE.get(name, size) for name, size in sizes.items()}
+    return sizes
+
+
+def ranked_cells(operator: Operator, gains: Gains, pace: Pace) -> Iterator[tuple[float, Cell]]:
+    """Every cell, with its rank: the root of its time, and more for each way in which it repeats an earlier cell."""
+    for layout, backward in itertools.product(operator.layouts, (False, True)):
+        for dtype in operator.dtypes:
+            repeats: float = 1 if dtype == "float32" or layout == "plain" else 3
+            yield math.sqrt(pace.per_probe) * repeats, Cell(operator, backward, dtype=dtype, layout=layout)
+        for place, axis in enumerate(operator.axes):
+            rank = 0.0
+            for cell in _along(Cell(operator, False, axis=axis, layout=layout), gains):
+                # The largest calls take long, but it is there that the most is found.
+                is_promising = cell.limit in ELEMENTS and operator.name not in SLOW_ON_A_GPU
+                rank = max(rank, math.sqrt(cell.seconds_on_device(pace)) / (4 if is_promising else 1))
+                first = "float16" if cell.limit in ELEMENTS and "float16" in operator.dtypes else "float32"
+                is_new = not place or _is_one_quick_picture(cell, backward)
+                for dtype in operator.dtypes:
+                    repeats = (1 if is_new else 2.5) * (1 if dtype == first else 4) * (1 if layout == "plain" else 5)
+                    repeats = _EAGERNESS.get(cell.limit, 1) if repeats == 1 else repeats
+                    yield rank * repeats, replace(cell, dtype=dtype, backward=backward)
+
+
+def _is_one_quick_picture(cell: Cell, backward: bool) -> bool:
+    """A result that does not grow with the picture, such as a weight's gradient, is summed by only a few threads."""
+    if cell.limit != "2^32" or cell.axis != cell.operator.picture_axis or cell.operator.family == "norms":
+        return False
+    return all(cell.elements if backward else cell.elements[-1:])
+
+
+def _along(line: Cell, gains: Gains) -> Iterator[Cell]:
+    declared = line.operator.axes[line.axis]
+    most = declared.most or _MOST_BY_DEFAULT
+    lengths: list[tuple[Limit, int]] = [("odd", 33), ("odd", most // 2 + 1), ("round", most)]
+    usual, thin, largest = (gains[line.axis, limit] for limit in MEASURED_AT)
+    if not declared.most:
+        lengths += [(limit, _just_past(size)) for limit, size in LENGTHS.items() if size * max(thin) < ELEMENTS["2^31"]]
+        lengths += [(limit, _just_past(math.ceil(size / max(largest)))) for limit, size in ELEMENTS.items()]
+    for limit, length in lengths:
+        each = thin if limit in LENGTHS else largest if limit in ELEMENTS else usual
+        yield replace(line, limit=limit, length=length, elements=tuple(gain * length for gain in each))
+
+
+def _just_past(limit: int) -> int:
+    """Whole periods keep a mean the same, and an even length suits two groups. The call's last end spans the limit."""
+    return (limit // (2 * PERIOD) + 1) * 2 * PERIOD
