@@ -49,8 +49,11 @@ def unpack_rocsparse(folder: Path) -> Path:
     program = """
 import sys
 from casebook.downloads import fetch
-from casebook.chapter.specimens import PACKAGES
+from casebook.project import ROOT
 from casebook.targets.archives import tar_members
+
+sys.path.append(str(ROOT / "notebooks"))
+from rocm_packages import PACKAGES
 
 for name, reader in tar_members(fetch(PACKAGES["librocsparse0 5.3.0"])):
     if name.endswith("librocsparse.so.0.1"):

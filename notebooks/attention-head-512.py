@@ -18,10 +18,12 @@ timeout = 120.0  # seconds for one probe
 # %% tags=["hide-input"]
 from casebook import open_case
 from casebook.worker.oracle import diff_pictures, judge, poison
-from casebook.worker.pictures import pixels_to_blur, roundings
 from casebook.worker.plant import plant_call
 
 case = open_case("attention-head-512", globals())
+
+from sample_pictures import pixels_to_blur, roundings
+
 stack = case.stack("torch")
 
 # %% [markdown]

@@ -16,13 +16,15 @@ timeout = 120.0  # seconds for one probe
 import re
 
 from casebook import find_edge, open_case
-from casebook.chapter.specimens import bitsandbytes_wheels
 from casebook.downloads import Unavailable
 from casebook.figures import draw_marks
-from casebook.worker.bitsandbytes_loader import ask_loader, import_and_listen
 from casebook.worker.oracle import judge
 
 case = open_case("bitsandbytes-library", globals())
+
+from bitsandbytes_loader import ask_loader, import_and_listen
+from rocm_packages import bitsandbytes_wheels
+
 stack, workbench = case.stack("torch"), case.workbench()
 
 # %% [markdown]

@@ -18,11 +18,13 @@ timeout = 120.0  # seconds for one probe
 import numpy as np
 
 from casebook import find_edge, open_case
-from casebook.worker.blas import call_blas, open_blas, select_gpu
 from casebook.worker.mixup import name_mixup
 from casebook.worker.oracle import UNWRITTEN, judge_product, thumbnail
 
 case = open_case("blas-layout", globals())
+
+from blas_calls import call_blas, open_blas, select_gpu
+
 stack = case.stack("numpy") if case.device == "cpu" else case.stack("numpy", "torch")
 NO_BLAS = {"skip": "the stack has no BLAS library that ctypes can load for this device"}
 

@@ -19,11 +19,13 @@ timeout = 120.0  # seconds for one probe
 from functools import partial
 
 from casebook import open_case
-from casebook.worker.lacks import lacks_choice_of_blas
 from casebook.worker.oracle import poison
-from casebook.worker.pictures import colour_blends, judge_picture, roundings
 
 case = open_case("bmm-large-batch", globals())
+
+from sample_pictures import colour_blends, judge_picture, roundings
+from workaround_needs import lacks_choice_of_blas
+
 stack = case.stack("torch")
 
 # %% [markdown]

@@ -19,12 +19,14 @@ import os
 import tempfile
 
 from casebook import is_wrong_or_crashed, open_case
-from casebook.worker.lacks import lacks_rocm
 from casebook.worker.oracle import diff_pictures, judge
-from casebook.worker.pictures import ring_channels
-from casebook.worker.windows_kernels import compiling_for_windows
 
 case = open_case("conv2d-windows", globals())
+
+from sample_pictures import ring_channels
+from windows_kernels import compiling_for_windows
+from workaround_needs import lacks_rocm
+
 stack = case.stack("torch")
 
 # %% [markdown]

@@ -21,9 +21,12 @@ from functools import partial
 
 from casebook import open_case
 from casebook.figures import draw_bars
-from casebook.worker.lacks import lacks_rocm
 from casebook.worker.launches import load_library
-from casebook.worker.miopen_cache import (
+from casebook.worker.slowdown import judge_rounds, seconds_of
+
+case = open_case("first-convolution", globals())
+
+from miopen_cache import (
     batch_norm_call,
     judge_first_call,
     make_folder,
@@ -31,9 +34,8 @@ from casebook.worker.miopen_cache import (
     use_cache,
     watch_call,
 )
-from casebook.worker.slowdown import judge_rounds, seconds_of
+from workaround_needs import lacks_rocm
 
-case = open_case("first-convolution", globals())
 stack = case.timed_stack("torch")
 card = case.facts.arch if case.emulated else "gfx1201"
 bench = case.launch_bench(card, large_downloads)

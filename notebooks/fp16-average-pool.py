@@ -20,17 +20,19 @@ import math
 import numpy as np
 
 from casebook import find_edge, open_case
-from casebook.chapter.specimens import PACKAGES
 from casebook.downloads import Unavailable, extract
 from casebook.figures import draw_lines, draw_marks
 from casebook.targets import sorted_targets
-from casebook.worker.amdgpu_compiler import compile_kernel, known_targets
-from casebook.worker.miopen_driver import pool_with_driver
-from casebook.worker.miopen_pooling import miopen_mean
-from casebook.worker.onnx_sessions import as_fp16_model, plant_pool, run_model
 from casebook.worker.oracle import judge
 
 case = open_case("fp16-average-pool", globals())
+
+from amdgpu_compiler import compile_kernel, known_targets
+from miopen_driver import pool_with_driver
+from miopen_pooling import miopen_mean
+from onnx_sessions import as_fp16_model, plant_pool, run_model
+from rocm_packages import PACKAGES
+
 stack = case.stack("numpy", "onnx", "onnx.reference.ops", "onnxruntime", "torch")
 
 # %% [markdown]

@@ -21,11 +21,13 @@ from functools import partial
 
 from casebook import open_case
 from casebook.figures import draw_marks
-from casebook.worker.lacks import lacks_choice_of_blas
 from casebook.worker.oracle import diff_pictures, judge, product_reference
 from casebook.worker.plant import plant_call
 
 case = open_case("fp16-product-crash", globals())
+
+from workaround_needs import lacks_choice_of_blas
+
 unguarded = case.stack("torch")
 
 # %% [markdown]

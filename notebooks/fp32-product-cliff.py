@@ -22,11 +22,13 @@ import re
 
 from casebook import find_edge, open_case
 from casebook.figures import BAD, GOOD, UNKNOWN, new_figure
-from casebook.worker.lacks import lacks_choice_of_blas, lacks_rocm
 from casebook.worker.launches import list_launches
 from casebook.worker.slowdown import judge_speed
 
 case = open_case("fp32-product-cliff", globals())
+
+from workaround_needs import lacks_choice_of_blas, lacks_rocm
+
 stack = case.timed_stack("torch")
 card = case.facts.arch if case.emulated else "gfx1201"
 bench = case.launch_bench(card, large_downloads)

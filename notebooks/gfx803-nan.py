@@ -22,10 +22,12 @@ import numpy as np
 
 from casebook import find_edge, open_case, repeat, runs_to_rule_out
 from casebook.figures import draw_lines, draw_marks
-from casebook.worker.blas import call_blas, open_blas
 from casebook.worker.oracle import UNWRITTEN, judge_product
 
 case = open_case("gfx803-nan", globals())
+
+from blas_calls import call_blas, open_blas
+
 stack = case.stack("numpy", "torch")
 tensorflow_stack = case.stack("numpy", "tensorflow", environment={"TF_CPP_MIN_LOG_LEVEL": "2"})
 if case.emulated:

@@ -32,10 +32,12 @@ import tempfile
 import time
 
 from casebook import open_case
-from casebook.chapter.lessons import review
-from casebook.chapter.lessons.data import FASHION_MNIST, load
 
 case = open_case("hello-tensorflow", globals())
+
+import lesson_review as review
+from lesson_data import FASHION_MNIST, load
+
 stack = case.stack("tensorflow")
 model_path = review.destination(save_to)
 

@@ -31,10 +31,12 @@ import io
 import time
 
 from casebook import open_case
-from casebook.chapter.lessons import review
-from casebook.chapter.lessons.data import MNIST, load
 
 case = open_case("hello-torch", globals())
+
+import lesson_review as review
+from lesson_data import MNIST, load
+
 stack = case.stack("torch")
 model_path = review.destination(save_to)
 

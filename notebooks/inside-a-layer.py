@@ -30,13 +30,15 @@ timeout = 120.0  # seconds for one probe
 import math
 
 from casebook import open_case
-from casebook.chapter.launches import short_name
-from casebook.chapter.lessons import inside as show
-from casebook.worker.inside import look_inside
+from casebook.figures import short_name
 from casebook.worker.launches import list_launches
 from casebook.worker.oracle import judge_product
 
 case = open_case("inside-a-layer", globals())
+
+import kernel_pictures as show
+from kernel_parts import look_inside
+
 stack = case.stack("torch")
 sizes = {"samples": samples, "inputs": inputs, "outputs": outputs, "seed": seed}
 

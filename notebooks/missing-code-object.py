@@ -16,15 +16,17 @@ timeout = 120.0  # seconds for one probe
 from pathlib import Path
 
 from casebook import open_case
-from casebook.chapter.code_objects import name_lacking, scan_stand_ins, show_targets
-from casebook.chapter.specimens import PACKAGES
 from casebook.downloads import Unavailable, fetch
 from casebook.targets import parse_gpu, runs_on, scan
-from casebook.worker.cmake_targets import configure
 from casebook.worker.probe import report
-from casebook.worker.process import loaded_libraries
 
 case = open_case("missing-code-object", globals())
+
+from cmake_targets import configure
+from code_objects import name_lacking, scan_stand_ins, show_targets
+from own_process import loaded_libraries
+from rocm_packages import PACKAGES
+
 stack = case.stack()  # nothing is imported ahead, as the import may be what aborts
 target = parse_gpu(target)
 

@@ -19,11 +19,13 @@ timeout = 120.0  # seconds for one probe
 from functools import partial
 
 from casebook import find_edge, is_wrong_or_crashed, machine_terms, open_case
-from casebook.worker.lacks import lacks_choice_of_blas
 from casebook.worker.oracle import judge, poison, product_reference
-from casebook.worker.pictures import judge_picture, noise_picture, ring_picture, roundings
 
 case = open_case("mlp-large-batch", globals())
+
+from sample_pictures import judge_picture, noise_picture, ring_picture, roundings
+from workaround_needs import lacks_choice_of_blas
+
 stack = case.stack("torch")
 
 # %% [markdown]

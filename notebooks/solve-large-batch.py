@@ -19,12 +19,14 @@ timeout = 120.0  # seconds for one probe
 from functools import partial
 
 from casebook import open_case
-from casebook.chapter.launches import grid_rows
-from casebook.worker.lacks import lacks_magma
 from casebook.worker.oracle import judge
-from casebook.worker.pictures import colour_blends, judge_picture, roundings
 
 case = open_case("solve-large-batch", globals())
+
+from launch_grids import grid_rows
+from sample_pictures import colour_blends, judge_picture, roundings
+from workaround_needs import lacks_magma
+
 stack = case.stack("torch")
 
 # %% [markdown]

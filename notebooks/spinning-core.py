@@ -18,11 +18,13 @@ import time
 
 from casebook import find_edge, open_case
 from casebook.figures import BAD, UNKNOWN, new_figure
-from casebook.worker.lacks import lacks_rocm
 from casebook.worker.plant import plant
 from casebook.worker.slowdown import judge_rounds
 
 case = open_case("spinning-core", globals())
+
+from workaround_needs import lacks_rocm
+
 stack = case.timed_stack("torch")
 
 # %% [markdown]

@@ -18,13 +18,15 @@ import re
 from pathlib import Path
 
 from casebook import open_case
-from casebook.chapter.specimens import TENSORFLOW_ROCM
 from casebook.downloads import Unavailable, fetch
 from casebook.figures import draw_marks
 from casebook.targets import scan, sorted_targets
-from casebook.worker.process import with_its_log
 
 case = open_case("tensorflow-gfx-list", globals())
+
+from own_process import with_its_log
+from rocm_packages import TENSORFLOW_ROCM
+
 stack = case.stack()  # nothing is imported ahead, as the probe must hear what the import prints
 
 # %% [markdown]

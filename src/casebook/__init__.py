@@ -1,7 +1,6 @@
 """An unofficial, executable book of ROCm machine-learning faults.
 
-The public API is the names below, `casebook.figures`, and `oracle`, `slowdown`, `launches`, `operators`, `plant` and
-`survey.checking.check_call` in `casebook.worker`.
+The public API is what book/manual/writing-a-case.md and book/manual/runs.md name.
 """
 
 import importlib
@@ -10,6 +9,9 @@ from typing import Any
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
     "open_case": "chapter.chapter",
+    "Chapter": "chapter.chapter",
+    "Evidence": "stack",
+    "Outcome": "stack",
     "find_edge": "faults.checks",
     "find_map": "faults.checks",
     "Survey": "survey.surveying",

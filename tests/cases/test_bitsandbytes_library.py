@@ -1,11 +1,11 @@
 import pytest
 
+from bitsandbytes_loader import LOADER, ask_loader
 from casebook.cases import all_cases
 from casebook.cases.known_errors import entries, messages_in
 from casebook.cases.pasted_text import Text
-from casebook.chapter.specimens import BITSANDBYTES, files_of
 from casebook.downloads import Unavailable, fetch
-from casebook.worker.bitsandbytes_loader import LOADER, ask_loader
+from rocm_packages import BITSANDBYTES, files_of
 
 CHECK = "weights in 4 bits"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from casebook.worker.blas import call_blas, open_blas
+from blas_calls import call_blas, open_blas
 
 MISTAKES = ["the report's second call", "symmetry", "gemv with too small a leading dimension"]
 LIBRARY, HANDLE = "the library, called correctly", "one handle for two GPUs"

@@ -2,8 +2,8 @@ import json
 
 CODE = """
 import json, re, torch
-from casebook.chapter.lessons.inside import instruction_rows, wave_count
-from casebook.worker.inside import look_inside
+from kernel_pictures import instruction_rows, wave_count
+from kernel_parts import look_inside
 
 layer, batch = torch.nn.Linear(64, 300).half().cuda(), torch.randn(200, 64).half().cuda()
 inside = look_inside(lambda: layer(batch))

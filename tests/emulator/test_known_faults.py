@@ -95,7 +95,9 @@ def test_gfx803s_product_is_right_once_its_division_leaves_two_registers_alone(o
     code = f"""
         import re
         from casebook.emulator import program
-        from casebook.worker.blas import call_blas, open_blas
+        from casebook.project import ROOT
+        __import__("sys").path.append(str(ROOT / "notebooks"))
+        from blas_calls import call_blas, open_blas
 
         bench.step_by_step()
         read, dividing = program.instruction_at, []

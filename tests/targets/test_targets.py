@@ -20,10 +20,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from casebook.chapter.specimens import PACKAGES, TENSORFLOW_ROCM
 from casebook.downloads import Unavailable, fetch
 from casebook.problems import CasebookError
 from casebook.targets import parse_gpu, runs_on, scan
+from rocm_packages import PACKAGES, TENSORFLOW_ROCM
 
 DEBIAN = ["gfx803", "gfx900:xnack-", "gfx906:xnack-", "gfx908:xnack-", "gfx90a:xnack+", "gfx90a:xnack-", "gfx1030"]
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from casebook.worker.blas import call_blas, open_blas
+from blas_calls import call_blas, open_blas
 from casebook.worker.mixup import name_mixup
 
 draw = np.random.default_rng(0)

@@ -135,13 +135,13 @@ def load_case(notebook: Path) -> Case:
 
 def all_cases() -> list[Case]:
     """The book's cases, and those of a `notebooks` folder here, which win on a shared name."""
-    notebooks = {path.stem: path for path in (ROOT / "notebooks").glob("*.py")}
-    notebooks |= {path.stem: path for path in Path("notebooks").glob("*.py") if _is_case(path)}
+    scripts = [*(ROOT / "notebooks").glob("*.py"), *Path("notebooks").glob("*.py")]
+    notebooks = {path.stem: path for path in scripts if _is_case(path)}
     return [load_case(notebooks[name]) for name in sorted(notebooks)]
 
 
 def _is_case(notebook: Path) -> bool:
-    """Another project may keep a script and its settings in a `notebooks` folder too, but it opens no case."""
+    """A helper opens no case, and nor does a script of another project that has a `notebooks` folder too."""
     try:
         return notebook.with_suffix(".toml").is_file() and _opens_a_case(notebook)
     except OSError:

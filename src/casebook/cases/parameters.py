@@ -5,10 +5,12 @@ import csv
 import hashlib
 import itertools
 import math
+from pathlib import Path
 from typing import Any
 
 from casebook.cases.facts import Case, Limits, read_text
 from casebook.problems import CasebookError, did_you_mean
+from casebook.stack.helper_modules import helper_files, source_in
 
 Parameters = dict[str, Any]  # one notebook's values, by name
 
@@ -30,8 +32,22 @@ def code_digest(*sources: str) -> str:
     return hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
-def notebook_digest(notebook: Any) -> str:
-    return code_digest(*(cell.source for cell in notebook.cells if cell.cell_type == "code"))
+def case_code(case: Case) -> list[str]:
+    """The notebook's code cells, and then the source of each of its helpers."""
+    cells = _code_cells(case)
+    return [*cells, *map(source_in, helpers_of(case))]
+
+
+def helpers_of(case: Case) -> list[Path]:
+    return helper_files("\n".join(_code_cells(case)), case.notebook.parent)
+
+
+def case_digest(case: Case) -> str:
+    return code_digest(*case_code(case))
+
+
+def _code_cells(case: Case) -> list[str]:
+    return [cell.source for cell in read_notebook(case).cells if cell.cell_type == "code"]
 
 
 def declared_parameters(case: Case) -> Parameters:

@@ -37,13 +37,14 @@ from casebook.faults.safeguards import (
     doubt_about_times,
     doubt_about_work,
 )
-from casebook.figures import diagrams, maps, speeds
+from casebook.figures import diagrams, maps, short_name, speeds
 from casebook.figures.numbers import number_text, plain_numbers
 from casebook.problems import CasebookError
 from casebook.runs import exhibits
 from casebook.runs.records import EMULATED, Evidence, Finding, Operators, StackFacts, Verdict, add_up
 from casebook.runs.surveyed import Surveyed
 from casebook.stack import Inspection, Outcome, Probe, Stack, inspect_stack
+from casebook.stack.helper_modules import use_helpers_in
 from casebook.stack.relay import SHARED_PRELOAD, BorrowedLink, Ticket
 from casebook.worker import slowdown
 
@@ -52,6 +53,7 @@ def open_case(name: str, parameters: Mapping[str, Any]) -> "Chapter":
     """Check the notebook's parameters (pass `globals()`), find its stack and show the answer box."""
     context = RunContext.from_environment()
     case = find_case(context.notebook if context else f"{name}.py" if Path(f"{name}.py").exists() else name)
+    use_helpers_in(case.notebook.parent)
     for parameter, default in declared_parameters(case).items():
         check_value(case, parameter, parameters.get(parameter, default), default)
     python = (context and context.python) or parameters.get("python") or None
@@ -312,7 +314,7 @@ class Chapter:
         self.figure(speeds.draw_speeds, outcomes, axis, caption=caption, alt=alt, evidence=evidence, lead=lead)
 
     def show_launches(
-        self, outcomes: Mapping[str, Outcome], caption: str, describe: Callable[[str], str] = launches.short_name
+        self, outcomes: Mapping[str, Outcome], caption: str, describe: Callable[[str], str] = short_name
     ) -> None:
         """Show each outcome's largest launch, where the emulator saw one. `describe` shortens a kernel's name."""
         if rows := launches.launch_rows(outcomes, describe):

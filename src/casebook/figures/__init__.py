@@ -2,8 +2,9 @@
 
 from casebook.figures.charts import draw_bars, draw_lines, draw_marks
 from casebook.figures.diff import draw_diff
+from casebook.figures.kernel_names import short_name
 from casebook.figures.search import draw_search
-from casebook.figures.style import BAD, GOOD, UNKNOWN, as_png, new_figure
+from casebook.figures.style import BAD, GOOD, UNKNOWN, as_png, new_figure, tint
 
 __all__ = [
     "BAD",
@@ -16,4 +17,6 @@ __all__ = [
     "draw_marks",
     "draw_search",
     "new_figure",
+    "short_name",
+    "tint",
 ]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import secrets
 import sys
@@ -20,7 +21,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from casebook.cases import Case
-from casebook.cases.parameters import Parameters, declared_parameters, notebook_digest, read_notebook
+from casebook.cases.parameters import Parameters, case_digest, declared_parameters, read_notebook
 from casebook.chapter.context import RunContext
 from casebook.project import ROOT
 from casebook.runs.exhibits import METADATA_KEY
@@ -76,8 +77,11 @@ def stored_parameters(case: Case, chosen: Parameters) -> Parameters:
 def _kernel_manager(context: RunContext) -> type[AsyncKernelManager]:
     """Starts this Python, whatever other kernel the user has installed under the name python3."""
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+    # As in JupyterLab, the modules beside the notebook can be imported. In hex, since Jupyter expands {names} here.
+    folder = os.fsencode(Path(context.notebook).parent).hex()
+    find_helpers = f"__import__('sys').path.insert(0, __import__('os').fsdecode(bytes.fromhex('{folder}')))"
     spec = KernelSpec(
-        argv=[*argv, "--HistoryManager.enabled=False"],
+        argv=[*argv, "--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={find_helpers}"],
         env=context.as_environment(),
         language="python",
         display_name="Python 3",
@@ -97,7 +101,7 @@ def _kernel_manager(context: RunContext) -> type[AsyncKernelManager]:
 def execute(job: Job, on_progress: Callable[[str], None]) -> tuple[CaseRecord, NotebookJson]:
     """The case's record, and its executed notebook."""
     notebook = read_notebook(job.case)
-    digest = notebook_digest(notebook)
+    digest = case_digest(job.case)
     notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
     context = RunContext(str(job.case.notebook), job.python, job.stack, job.relay, job.journal)
     started, error = time.perf_counter(), None

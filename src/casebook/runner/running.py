@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from casebook.cases import Case
-from casebook.cases.parameters import Parameters, notebook_digest, read_notebook
+from casebook.cases.parameters import Parameters, case_digest
 from casebook.runner.execute import Job, execute, stored_parameters
 from casebook.runner.stacks_file import NamedStack
 from casebook.runs.records import CaseRecord, StackFacts
@@ -67,7 +67,7 @@ class Plan:
             record is not None
             and not (record.cut_short or record.has_more)
             and not record.is_stale(case)
-            and record.code == notebook_digest(read_notebook(case))
+            and record.code == case_digest(case)
             and record.parameters == stored_parameters(case, self.parameters[case.name])
         )
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import nbformat
 
 from casebook.cases import Case
-from casebook.cases.parameters import code_digest, declared_parameters
+from casebook.cases.parameters import case_code, code_digest, declared_parameters, helpers_of
 from casebook.emulator.builds import DEFAULT_RELEASE, RELEASES
 from casebook.faults.reproducer import is_own_code
 from casebook.figures.style import as_png
@@ -56,7 +57,7 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Evidence, render: Rend
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
     outputs = iter(_outputs_for(sources, stored, edits_are_cosmetic=bool(shown and not shown.stale)))
 
-    own_code = "\n".join(sources)
+    own_code = "\n".join(case_code(case))
     scripts = {
         output.filename: render.store(f"downloads/{case.name}/{output.filename}", output.source)
         for stored_cell in stored
@@ -64,6 +65,8 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Evidence, render: Rend
         if isinstance(output, Reproducer) and is_own_code(output, own_code)
     }
     downloads = {f"{case.name}.ipynb": render.store(f"downloads/{case.name}.ipynb", _blank(case, notebook)), **scripts}
+    for path in _files_beside(case):
+        downloads[path.name] = render.store(f"downloads/{case.name}/{path.name}", path.read_bytes())
 
     opening = render.block("chapter.opening", case, shown, lead, downloads, target_to_emulate(case))
     parts = [f"# {markdown_text(case.title)}", opening]
@@ -186,15 +189,21 @@ def _code(cell: Any) -> str:
     return f"{fence}`{{dropdown}} {markdown_text(label)}\n:class-container: plumbing\n\n{listing}\n{fence}`"
 
 
+def _files_beside(case: Case) -> list[Path]:
+    """Its helpers with their data. A case that does not come with the package needs its own two files as well."""
+    scripts = helpers_of(case) + [case.notebook] * (not case.notebook.is_relative_to(ROOT))
+    return [path for script in scripts for path in (script, script.with_suffix(".toml")) if path.is_file()]
+
+
 def _blank(case: Case, notebook: Any) -> str:
     """The notebook to download. Away from the book, it must say what it needs."""
-    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    code, beside = "\n".join(case_code(case)), ", ".join(f"`{path.name}`" for path in _files_beside(case))
     used = [f"`{name}`" for name in _FRAMEWORKS if re.search(rf'(import |from |stack\(.*"){name}\b', code)]
     needs = [
         "Python 3.11 or newer, with the package `rocm-casebook`. It is not on PyPI: the book's Install page has the "
         "command.",
         *[f"For the checks: {', '.join(used)}. A check whose package is missing is skipped."] * bool(used),
-        *[f"The files `{case.name}.py` and `{case.name}.toml` beside it."] * (not case.notebook.is_relative_to(ROOT)),
+        *[f"These files beside it, from the chapter's page: {beside}."] * (not case.notebook.is_relative_to(ROOT)),
     ]
     note = "**This notebook needs:**\n\n" + "".join(f"- {need}\n" for need in needs)
     note += "\nTo test another Python than the notebook's own, put its command in the parameter `python`."

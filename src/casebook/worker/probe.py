@@ -68,7 +68,7 @@ def _with(reply: dict[str, Any], activity: dict[str, Any] | None) -> dict[str, A
 
 
 def _call(call: dict[str, Any]) -> Any:
-    scope: dict[str, Any] = {"__name__": "probe"}
+    scope: dict[str, Any] = {"__name__": __name__}  # a dataclass looks its module up
     run_source(call["source"], "<probe>", scope)
     function = scope[call["name"]]
     arguments = dict(call["arguments"])

@@ -6,9 +6,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from casebook.chapter.chapter import Chapter
-from casebook.figures.charts import draw_marks
-from casebook.runs.records import Evidence
+from casebook import Chapter, Evidence
+from casebook.figures import draw_marks
 from casebook.targets import GpuFile, Inventory, scan, sorted_targets
 
 

@@ -2,12 +2,13 @@
 
 import base64
 import csv
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import tomllib
+
+from bitsandbytes_loader import LOADER
 from casebook.downloads import Download, fetch
-from casebook.worker.bitsandbytes_loader import LOADER
 
 _PINS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 

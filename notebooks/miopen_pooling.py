@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 from typing import Any
 
-from casebook.worker.blas import _loaded_library
+from blas_calls import _loaded_library
 from casebook.worker.emulators import own_emulator
 
 # From miopen.h.

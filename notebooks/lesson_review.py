@@ -8,11 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from casebook.chapter.chapter import Chapter
-from casebook.chapter.lessons.data import Images
-from casebook.figures.style import BAD, GOOD, new_figure
-from casebook.problems import CasebookError
-from casebook.stack import Outcome
+from casebook import CasebookError, Chapter, Outcome
+from casebook.figures import BAD, GOOD, new_figure
+from lesson_data import Images
 
 # A sound stack passes these by a wide margin once it has seen this many pictures. Chance is 10%.
 _ENOUGH_PICTURES = 6000

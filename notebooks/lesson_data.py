@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from casebook import CasebookError, Outcome
 from casebook.downloads import Download, Unavailable, extract, fetch
-from casebook.problems import CasebookError
-from casebook.stack import Outcome
 
 _FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
 

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import numpy as np
 from matplotlib.figure import Figure
 
-from casebook.figures.style import GOOD, UNKNOWN, new_figure, tint
+from casebook.figures import GOOD, UNKNOWN, new_figure, tint
 
 _MOST_LABELS = 80
 # The first pattern that matches names an instruction's job.
@@ -23,7 +23,7 @@ _JOBS = {
 
 
 class Inside(TypedDict):
-    """What `casebook.worker.inside.look_inside` returns."""
+    """What `kernel_parts.look_inside` returns."""
 
     name: str
     grid: list[int]

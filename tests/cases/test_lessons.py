@@ -10,7 +10,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from casebook.chapter.lessons import data, review
+import lesson_data as data
+import lesson_review as review
 from casebook.downloads import Unavailable
 from casebook.problems import CasebookError
 from casebook.stack import Outcome
