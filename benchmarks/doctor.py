@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from casebook.cases import all_cases
-from casebook.cases.known_errors import entries
+from casebook.cases.error_index import entries
 
 LOG_BYTES = 50_000_000
 RUNS = 5

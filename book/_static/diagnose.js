@@ -1,4 +1,4 @@
-// What `casebook doctor` makes of a text, step for step as in casebook/cases/. Every rule comes from errors-data.js.
+// What `casebook doctor` makes of a text, step for step as in casebook/doctor/. Every rule comes from errors-data.js.
 // tests/site/test_lookup.py holds the two to the same answers.
 window.casebookDiagnose = (() => {
   const rules = () => window.casebookRules;
@@ -88,7 +88,7 @@ window.casebookDiagnose = (() => {
     }
   }
 
-  // known_errors.py. A match is its entry, with the `line` that showed it.
+  // matcher.py. A match is its entry, with the `line` that showed it.
   const stops = (entry) => !entry.harmless && !entry.survived;
   const belongsTo = (line, messages) => messages.some((one) => new Text(line).says(one) || wordsOf(one).includes(wordsOf(line)));
 

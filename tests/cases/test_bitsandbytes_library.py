@@ -2,8 +2,9 @@ import pytest
 
 from bitsandbytes_loader import LOADER, ask_loader
 from casebook.cases import all_cases
-from casebook.cases.known_errors import entries, messages_in
-from casebook.cases.pasted_text import Text
+from casebook.cases.error_index import entries
+from casebook.doctor.matcher import messages_in
+from casebook.doctor.pasted_text import Text
 from casebook.downloads import Unavailable, fetch
 from rocm_packages import BITSANDBYTES, files_of
 

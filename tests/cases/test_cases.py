@@ -4,7 +4,9 @@ import pytest
 
 from casebook import CasebookError
 from casebook.cases import all_cases, find_case
+from casebook.cases.error_index import case_with_message
 from casebook.cases.parameters import read_notebook
+from casebook.cases.standing import assess
 
 
 @pytest.mark.parametrize("settings", [b"rate = 0.1", b'title = "My model"', b"not TOML", b"\xe9"])
@@ -33,8 +35,22 @@ def test_a_mistake_in_a_real_cases_facts_is_still_named(project, monkeypatch):
     ],
 )
 def test_the_scope_of_the_large_batch_faults(name, arch, rocm, standing):
-    assert find_case(name).standing(arch, rocm) == standing
+    assert assess(find_case(name), arch, rocm).standing == standing
 
 
 def test_every_notebook_names_a_kernel_for_plain_papermill():
     assert {read_notebook(case).metadata.kernelspec.name for case in all_cases()} == {"python3"}
+
+
+@pytest.mark.parametrize(
+    ("error", "name"),
+    [
+        ("RuntimeError: HIP error: invalid configuration argument", "solve-large-batch"),
+        ("RuntimeError: HIP error: invalid device function", "missing-code-object"),
+        ("stack frame size (328004) exceeds limit (131056) in function 'mloPoolingG'", "fp16-average-pool"),
+        ("RuntimeError: miopenStatusUnknownError", None),
+        ("KeyError: 'flour'", None),
+    ],
+)
+def test_an_errors_text_leads_to_its_case(error, name):
+    assert getattr(case_with_message(error, all_cases()), "name", None) == name

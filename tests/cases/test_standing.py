@@ -57,7 +57,7 @@ def test_the_strongest_evidence_decides(arch, rocm, run, answer):
     found = assess(IN_ROCM, arch, rocm, from_runs=[Observation(*run)] if run else [])
     assert (found.standing, found.basis) == answer
     if not run:
-        assert IN_ROCM.standing(arch, rocm) == answer[0]
+        assert assess(IN_ROCM, arch, rocm).standing == answer[0]
 
 
 @pytest.mark.parametrize(

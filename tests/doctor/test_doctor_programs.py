@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from casebook.cases import all_cases
-from casebook.cases.circumstances import definitions
-from casebook.cases.known_errors import UNKNOWN, all_advice, entries
+from casebook.cases.error_index import entries
+from casebook.doctor.circumstances import definitions
 from casebook.doctor.from_paste import diagnose_paste
+from casebook.doctor.matcher import UNKNOWN, all_advice
 
 LOGS = tomllib.loads(Path(__file__).with_name("logs.toml").read_text())
 

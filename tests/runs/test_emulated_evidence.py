@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from casebook.cases import Scope, all_cases, find_case
+from casebook.cases.standing import assess
 from casebook.gate.comparing import caveat, compare_runs, stack_differences
 from casebook.problems import CasebookError
 from casebook.project import ROOT
@@ -334,7 +335,7 @@ def test_an_emulated_run_replaces_only_its_own_repeat(make_run, tmp_path):
 
 def test_a_scope_may_have_several_ranges():
     case = find_case("cholesky-race").model_copy(update={"scope": Scope(rocm=["==7.2.4", ">=7.14,<7.15"])})
-    standings = [case.standing("gfx1201", rocm) for rocm in ("7.2.4", "7.10", "7.14.1")]
+    standings = [assess(case, "gfx1201", rocm).standing for rocm in ("7.2.4", "7.10", "7.14.1")]
     assert standings == ["affected", "untested", "affected"]
 
 

@@ -13,7 +13,7 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 from casebook.cases import all_cases
-from casebook.cases.known_errors import entries
+from casebook.cases.error_index import entries
 from casebook.project import ROOT
 
 DESKTOP, PHONE = {"width": 1300, "height": 900}, {"width": 375, "height": 720}

@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from casebook.cases import Case, all_cases
-from casebook.cases.known_errors import entries
+from casebook.cases.error_index import entries
 from casebook.current_release import ROCM
 from casebook.doctor.from_paste import diagnose_paste
 from casebook.project import ROOT

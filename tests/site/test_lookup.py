@@ -7,9 +7,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from casebook.cases import all_cases
-from casebook.cases.circumstances import Circumstances
-from casebook.cases.known_errors import entries, explain
-from casebook.cases.pasted_text import Text
+from casebook.cases.error_index import entries
+from casebook.doctor.circumstances import Circumstances
+from casebook.doctor.matcher import explain
+from casebook.doctor.pasted_text import Text
 from casebook.project import ROOT
 from casebook.runs.outputs import StoredCell
 from casebook.runs.store import load_runs

@@ -20,8 +20,6 @@ from casebook.cases.facts import (
 from casebook.cases.releases import release_of
 from casebook.cases.standing import Standing
 
-Message, Report, Sign = KnownError, UpstreamReport, HuntSignature  # their names in release 0.1
-
 __all__ = [
     "NAME_PATTERN",
     "Case",
@@ -29,10 +27,7 @@ __all__ = [
     "KnownError",
     "Limits",
     "Link",
-    "Message",
-    "Report",
     "Scope",
-    "Sign",
     "Source",
     "Standing",
     "UpstreamReport",

@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from casebook.cases.standing import Standing, assess
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
 from casebook.worker.text import decode_text
@@ -116,10 +115,6 @@ class Case(_Facts):
     message_ids: list[str] = []  # entries of the shared error index that lead here
     messages: list[KnownError] = []  # entries that this case adds to it
     parameters: dict[str, Limits] = {}
-
-    def standing(self, arch: str | None, rocm: str | None, packages: dict[str, str] | None = None) -> Standing:
-        """From the scope and upstream's reports. `assess` also takes runs, and says what its answer rests on."""
-        return assess(self, arch, rocm, packages).standing
 
 
 def load_case(notebook: Path) -> Case:

@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from casebook.cases.facts import Case
 from casebook.cases.releases import is_within, release_name, release_of
-
-if TYPE_CHECKING:
-    from casebook.cases.facts import Case
 
 Standing = Literal["affected", "fixed", "not affected", "untested"]
 # Strongest first: a run on a card, an upstream thread, a run on the emulator, and the case's declared scope.
@@ -53,7 +51,7 @@ class Assessment:
 
 
 def assess(
-    case: "Case",
+    case: Case,
     arch: str | None,
     rocm: str | None,
     packages: Mapping[str, str] | None = None,
@@ -89,7 +87,7 @@ def assess(
     return answer(inferred, "emulated" if emulated and inferred == "untested" else "inferred")
 
 
-def _could_have_met(run: Observation, needs: Conditions, case: "Case", asked: Mapping[str, str]) -> bool:
+def _could_have_met(run: Observation, needs: Conditions, case: Case, asked: Mapping[str, str]) -> bool:
     """Whether a pass says anything. Where the fault lives in a package, it speaks only for that package's version."""
     if needs.also or needs.system not in ("", run.system):
         return False
@@ -99,13 +97,13 @@ def _could_have_met(run: Observation, needs: Conditions, case: "Case", asked: Ma
     )
 
 
-def _was_at_risk(case: "Case", rocm: str) -> bool:
+def _was_at_risk(case: Case, rocm: str) -> bool:
     """Whether a release had the fault on some GPU, so that a pass with it clears the GPU and not just the release."""
     reproduced = {release_name(report.rocm) for report in case.reports if report.verdict == "reproduced"}
     return not rocm or release_name(rocm) in reproduced or any(is_within(rocm, versions) for versions in _ranges(case))
 
 
-def _ranges(case: "Case") -> list[str]:
+def _ranges(case: Case) -> list[str]:
     return [case.scope.rocm] if isinstance(case.scope.rocm, str) else case.scope.rocm or []
 
 
@@ -120,7 +118,7 @@ def _speaks_for(observation: Observation, rocm: str | None, deciding: Mapping[st
     )
 
 
-def _from_scope(case: "Case", rocm: str | None, packages: Mapping[str, str], in_scope: bool, cleared: bool) -> Standing:
+def _from_scope(case: Case, rocm: str | None, packages: Mapping[str, str], in_scope: bool, cleared: bool) -> Standing:
     scope = case.scope
     if (release := release_of(rocm)) and (fixed := release_of(scope.fixed_rocm)) and release >= fixed:
         return "fixed"

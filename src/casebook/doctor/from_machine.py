@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from casebook.cases import Case
-from casebook.cases.circumstances import Circumstances
-from casebook.cases.known_errors import IndexEntry, entries, fitted, messages_in
-from casebook.cases.pasted_text import Text
-from casebook.doctor import advice
+from casebook.cases.error_index import IndexEntry, entries
+from casebook.doctor import stack_advice
+from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.facts import Facts, Gpu
+from casebook.doctor.matcher import fitted, messages_in
+from casebook.doctor.pasted_text import Text
 from casebook.doctor.report import Diagnosis, DoctorReport
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
@@ -93,7 +94,7 @@ class _Examination:
         override = self._override()
         for problem in filter(None, [blocker, override, self._order()]):
             self.report.add_problem(problem)
-        if (card := advice.main_gpu(self.gpus)) and (unsupported := advice.support(card)):
+        if (card := stack_advice.main_gpu(self.gpus)) and (unsupported := stack_advice.support(card)):
             fails = any(framework.build == "rocm" and framework.sum != _SUM for framework in self.frameworks)
             (self.report.problems if fails and not self.report.problems else self.report.notes).append(unsupported)
         for framework in self.frameworks:
@@ -101,8 +102,8 @@ class _Examination:
         self._check_torchvision()
         if not self.frameworks:
             summary = "This Python has neither torch nor TensorFlow, so no sum was tried."
-            fix = f"Name the right Python with `--python`, or install torch. {advice.install_torch(card)}"
-            self.report.notes.append(Diagnosis("no-framework", summary, fix, advice.TORCH_SOURCE))
+            fix = f"Name the right Python with `--python`, or install torch. {stack_advice.install_torch(card)}"
+            self.report.notes.append(Diagnosis("no-framework", summary, fix, stack_advice.TORCH_SOURCE))
         return self.report
 
     def _facts(self) -> Facts:
@@ -200,7 +201,7 @@ class _Examination:
             return None
         settings = " with ".join(f"`{name}={self.variables[name]}`" for name in filters)
         fix = "Unset it, or name a GPU that exists. The numbers start at 0 and leave out the CPU."
-        return Diagnosis("gpu-hidden", f"{settings} hides every GPU.", fix, advice.ISOLATION_SOURCE)
+        return Diagnosis("gpu-hidden", f"{settings} hides every GPU.", fix, stack_advice.ISOLATION_SOURCE)
 
     def _first(self) -> Gpu | None:
         """The GPU that programs get by default, as it really is."""
@@ -208,22 +209,22 @@ class _Examination:
 
     def _order(self) -> Diagnosis | None:
         first = self._first()
-        diagnosis = advice.integrated_first(self.gpus, first) if first else None
+        diagnosis = stack_advice.integrated_first(self.gpus, first) if first else None
         if diagnosis and (others := [name for name in self._filters() if name != "HIP_VISIBLE_DEVICES"]):
             return replace(diagnosis, fix=f"Unset `{'` and `'.join(others)}`. {diagnosis.fix}")
         return diagnosis
 
     def _override(self) -> Diagnosis | None:
-        if not (value := self.variables.get(advice.OVERRIDE)):
+        if not (value := self.variables.get(stack_advice.OVERRIDE)):
             return None
-        if not (arch := advice.override_arch(value)):
-            return Diagnosis.from_error(self.index["override-invalid"], f"{advice.OVERRIDE}={value}")
+        if not (arch := stack_advice.override_arch(value)):
+            return Diagnosis.from_error(self.index["override-invalid"], f"{stack_advice.OVERRIDE}={value}")
         first = self._first()
         if first and first.arch and first.arch[:-2] != arch[:-2]:
-            summary = f"{advice.OVERRIDE}={value} presents {first} as {arch}, which is of another generation."
+            summary = f"{stack_advice.OVERRIDE}={value} presents {first} as {arch}, which is of another generation."
             fix = "Unset it. Code for another generation does not run, and can hang the GPU."
-            return Diagnosis("override-other-generation", summary, fix, advice.OVERRIDE_SOURCE)
-        self.report.notes.append(advice.override_note(value))
+            return Diagnosis("override-other-generation", summary, fix, stack_advice.OVERRIDE_SOURCE)
+        self.report.notes.append(stack_advice.override_note(value))
         return None
 
     def _check_framework(self, framework: Framework, blocked: bool) -> None:
@@ -261,21 +262,21 @@ class _Examination:
 
     def _wrong_build(self, name: str, build: Build) -> Diagnosis:
         if name == "torch":
-            return advice.wrong_torch(build, self.report.facts, self.index)
+            return stack_advice.wrong_torch(build, self.report.facts, self.index)
         summary = f"This TensorFlow is a {_BUILDS[build]} build, which cannot use an AMD GPU."
         fix = "Install `tensorflow-rocm` from AMD's index, in an environment of its own. It is for Linux only."
         return Diagnosis("tensorflow-not-rocm", summary, fix, _TENSORFLOW_SOURCE)
 
     def _lack_of_code(self, framework: Framework) -> Diagnosis | None:
         first, installed = self._first(), self.machine["packages"]
-        arch = advice.override_arch(self.variables.get(advice.OVERRIDE, "")) or (first and first.arch)
+        arch = stack_advice.override_arch(self.variables.get(stack_advice.OVERRIDE, "")) or (first and first.arch)
         if not first or not arch or framework.name != "torch":
             return None
-        fix = advice.install_torch(first)
+        fix = stack_advice.install_torch(first)
         if self._order():
             fix = "Hide the integrated GPU, as above."
         elif arch != first.arch:
-            fix = f"Unset `{advice.OVERRIDE}`. If that is not enough: {fix}"
+            fix = f"Unset `{stack_advice.OVERRIDE}`. If that is not enough: {fix}"
         if framework.targets and not any(runs_on(target, arch) for target in framework.targets):
             return Diagnosis.from_error(
                 self.index["invalid-device-function"], summary=f"torch has no code for {arch}.", fix=fix

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from casebook.cases import Case
-from casebook.cases.circumstances import Circumstances
-from casebook.cases.known_errors import entries, explain
-from casebook.cases.pasted_text import Text
-from casebook.doctor import advice
+from casebook.cases.error_index import entries
+from casebook.doctor import stack_advice
+from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.facts import Facts
+from casebook.doctor.matcher import explain
 from casebook.doctor.paste import read_facts, tools_in
+from casebook.doctor.pasted_text import Text
 from casebook.doctor.report import Diagnosis, DoctorReport
 
 _NEXT_STEP = "Run `casebook doctor` with no file in the same environment, or paste `rocminfo` along with the whole log."
@@ -29,7 +30,7 @@ def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = Non
         report.notes.append(Diagnosis("unknown-text", summary, _NEXT_STEP))
     if facts.torch_build in ("cuda", "cpu") and not report.problems and shown.hold(["torch-is-the-backend"]):
         # With no AMD GPU in sight, this may be a sound machine of another make.
-        report.notes.append(advice.wrong_torch(facts.torch_build, facts, {entry.id: entry for entry in index}))
+        report.notes.append(stack_advice.wrong_torch(facts.torch_build, facts, {entry.id: entry for entry in index}))
     if tools and not facts.gpus and not report.problems:
         summary = "The paste names no AMD GPU. It may be cut short, and some tools print no names."
         fix = "Paste all of `rocminfo`, or run `casebook doctor` on the machine."
@@ -41,8 +42,12 @@ def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = Non
 
 
 def _about_the_gpus(facts: Facts, for_torch: bool) -> list[Diagnosis]:
-    card = advice.main_gpu(facts.gpus)
-    diagnoses = [advice.support(card, for_torch), advice.integrated_first(facts.gpus, facts.gpus[0])] if card else []
-    if advice.OVERRIDE in facts.variables:
-        diagnoses.append(advice.override_note(facts.variables[advice.OVERRIDE]))
+    card = stack_advice.main_gpu(facts.gpus)
+    diagnoses = (
+        [stack_advice.support(card, for_torch), stack_advice.integrated_first(facts.gpus, facts.gpus[0])]
+        if card
+        else []
+    )
+    if stack_advice.OVERRIDE in facts.variables:
+        diagnoses.append(stack_advice.override_note(facts.variables[stack_advice.OVERRIDE]))
     return [diagnosis for diagnosis in diagnoses if diagnosis]

@@ -2,9 +2,9 @@
 
 import re
 
-from casebook.cases.pasted_text import Text
 from casebook.doctor.facts import Facts
 from casebook.doctor.paste_gpus import read_gpus
+from casebook.doctor.pasted_text import Text
 from casebook.worker.machine import Build, rocm_of_hip, rocm_of_wheel
 
 # What shows that a paste holds a tool's output, even if it was cut before anything of use.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from casebook.cases.pasted_text import Text
 from casebook.doctor.facts import Gpu
+from casebook.doctor.pasted_text import Text
 
 # gfx000 is the CPU in old tools, and gfx11-generic or gfx110X names a family.
 _ARCH = r"(?P<arch>gfx[1-9]\d{1,2}[0-9a-f])(?![0-9a-z])"

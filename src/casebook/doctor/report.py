@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from casebook.cases import Case, KnownError, release_of
-from casebook.cases.known_errors import Match
 from casebook.cases.standing import Basis, Standing, assess, conditions_of
 from casebook.doctor.facts import Facts, Gpu
+from casebook.doctor.matcher import Match
 from casebook.runs.known_stacks import read_observations
 from casebook.terminal import plain
 from casebook.worker.machine import rocm_in_use
@@ -115,9 +115,6 @@ class DoctorReport:
             lines = [f"  {case.case}: {case.title} ({case.why})" for case in self.cases]
             blocks.append("\n".join(["Cases that touch this stack; `casebook run CASE` tests one:", *lines]))
         return plain("\n\n".join(filter(None, blocks)))
-
-
-Remark, Report = Diagnosis, DoctorReport  # their names in release 0.1
 
 
 def _paragraph(label: str, diagnosis: Diagnosis) -> str:

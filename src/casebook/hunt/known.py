@@ -4,8 +4,7 @@ import math
 from itertools import combinations
 
 from casebook.cases import Case
-from casebook.cases.known_errors import entries, messages_in
-from casebook.cases.pasted_text import Text
+from casebook.cases.error_index import case_with_message
 from casebook.runs.known_faults import case_with_signature, caveat
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import Fault, KnownCase
@@ -15,8 +14,7 @@ def known_case(fault: Fault, cases: list[Case], stack: StackFacts) -> KnownCase 
     recipe = fault.recipe
     case = case_with_signature(cases, [recipe["family"]], recipe["dtype"], _edges(fault)) if recipe else None
     if not case and fault.said:
-        named = [name for entry, _ in messages_in(Text(fault.said), entries(cases)) for name in entry.cases]
-        case = next((case for case in cases if case.name in named), None)
+        case = case_with_message(fault.said, cases)
     if not case:
         return None
     return KnownCase(case.name, case.title, case.workaround, caveat(case, stack))

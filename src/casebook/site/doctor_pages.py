@@ -4,7 +4,8 @@ import re
 from itertools import groupby
 
 from casebook.cases import Case, KnownError
-from casebook.cases.known_errors import UNKNOWN, all_advice, entries
+from casebook.cases.error_index import entries
+from casebook.doctor.matcher import UNKNOWN, all_advice
 from casebook.doctor.products import Target, product_table
 from casebook.site.render import escape_markdown
 

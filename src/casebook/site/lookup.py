@@ -5,10 +5,12 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from casebook.cases import Case, circumstances, error_lines, known_errors, pasted_text
+from casebook.cases import Case
+from casebook.cases.error_index import IndexEntry, entries
 from casebook.cases.releases import release_name, release_of, release_order
 from casebook.cases.standing import Assessment, assess, conditions_of
 from casebook.current_release import ROCM
+from casebook.doctor import circumstances, error_lines, matcher, pasted_text
 from casebook.doctor.products import product_table
 from casebook.runs.known_stacks import observations_on
 from casebook.site.evidence import Evidence
@@ -51,18 +53,18 @@ def errors_script(cases: list[Case]) -> str:
         "echo": error_lines.ECHO,
         "quiet": error_lines.QUIET,
         "chatter": error_lines.CHATTER,
-        "advice": [asdict(step) for step in known_errors.all_advice()],
-        "unknown": _entry(known_errors.UNKNOWN),
-        "targetUnknown": known_errors.TARGET_UNKNOWN,
-        "phraseLengths": known_errors.PHRASE_LENGTHS,
-        "mostForAPhrase": known_errors.MOST_FOR_A_PHRASE,
+        "advice": [asdict(step) for step in matcher.all_advice()],
+        "unknown": _entry(matcher.UNKNOWN),
+        "targetUnknown": matcher.TARGET_UNKNOWN,
+        "phraseLengths": matcher.PHRASE_LENGTHS,
+        "mostForAPhrase": matcher.MOST_FOR_A_PHRASE,
     }
     symptoms = {case.name: _symptom(case) for case in cases if case.kind != "lesson"}
-    index = [_entry(entry) for entry in known_errors.entries(cases)]
+    index = [_entry(entry) for entry in entries(cases)]
     return _script("casebookErrors", index) + _script("casebookRules", rules) + _script("casebookCases", symptoms)
 
 
-def _entry(entry: known_errors.IndexEntry) -> dict[str, Any]:
+def _entry(entry: IndexEntry) -> dict[str, Any]:
     return entry.model_dump() | {"cases": entry.cases, "refines": entry.refines}
 
 

@@ -42,7 +42,7 @@ def command(
 
 
 def _read(file: str) -> str:
-    from casebook.cases.pasted_text import LIMIT_BYTES, decode
+    from casebook.doctor.pasted_text import LIMIT_BYTES, decode
 
     name = "Standard input" if file == "-" else file
     if file == "-":

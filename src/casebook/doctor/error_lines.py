@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from itertools import islice
 
-from casebook.cases.circumstances import definitions
-from casebook.cases.pasted_text import Text, line_at
+from casebook.doctor.circumstances import definitions
+from casebook.doctor.pasted_text import Text, line_at
 
 _ROCM = r"\b(?:hip|hsa|rocm|amdgpu|kfd|miopen|rocblas|rccl|nccl|migraphx|ggml|zluda)"
 # The most telling kind comes first. Within a kind the last line wins, since a program stops at its last error.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
-from casebook.cases.pasted_text import Text
+from casebook.doctor.pasted_text import Text
 from casebook.worker.machine import INTEGRATED
 
 # Only a target that stands alone is captured. One in a list or in a file's name belongs to a build, not to the machine.

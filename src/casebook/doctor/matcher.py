@@ -1,31 +1,19 @@
-"""The error index, and what it makes of a text. book/_static/diagnose.js does the same from the same data."""
+"""Finds the error index's entries in a text, and fits advice to it. book/_static/diagnose.js does the same."""
 
 import re
 import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from casebook.cases.circumstances import Circumstances
-from casebook.cases.error_lines import failing_line, line_with_a_sign
-from casebook.cases.facts import Case, KnownError
-from casebook.cases.pasted_text import Text, line_at, words_of
-
-Entry = KnownError  # its name in release 0.1
+from casebook.cases.error_index import IndexEntry, cases_of
+from casebook.doctor.circumstances import Circumstances
+from casebook.doctor.error_lines import failing_line, line_with_a_sign
+from casebook.doctor.pasted_text import Text, line_at, words_of
 
 TARGET_UNKNOWN = "GFX stands for your GPU's target, such as gfx1100."
 # What someone types from memory is one short line. It must be long enough, and rare enough, to mean something.
 PHRASE_LENGTHS, MOST_FOR_A_PHRASE = (4, 80), 4
-
-
-class IndexEntry(KnownError):
-    """An entry with what only the shared index can say of it."""
-
-    shown_by: list[list[str]] = []  # it also matches with no message, where all of one list's circumstances hold
-    unless: list[str] = []  # circumstances that silence it
-    last_resort: bool = False  # it speaks only when no other entry explains the failure
-    survived: bool = False  # a program goes on after it
 
 
 @dataclass(frozen=True)
@@ -59,32 +47,9 @@ UNKNOWN = IndexEntry(
 
 
 @cache
-def _read(name: str) -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))
-
-
-@cache
 def all_advice() -> list[Advice]:
-    return [Advice(**fields) for fields in _read("advice.toml")["advice"]]
-
-
-def entries(cases: list[Case]) -> list[IndexEntry]:
-    """By topic, most basic first, and harmless noise last."""
-    shared = _read("errors.toml")
-    by_id = {fields["id"]: IndexEntry(**fields) for fields in shared["messages"]}
-    for case in cases:
-        for own in case.messages:
-            entry = by_id.get(own.id) or IndexEntry(**own.model_dump()).model_copy(update={"refines": case.message_ids})
-            by_id[own.id] = entry.model_copy(update={"strings": list(dict.fromkeys(entry.strings + own.strings))})
-    index = []
-    for entry in by_id.values():
-        names = [case.name for case in cases if entry.id in [*case.message_ids, *(own.id for own in case.messages)]]
-        topic = "Harmless noise" if entry.harmless else entry.topic
-        index.append(
-            entry.model_copy(update={"cases": names, "topic": topic, "survived": entry.id in shared["survived"]})
-        )
-    topics = [entry.topic for entry in index]
-    return sorted(index, key=lambda entry: (entry.harmless, topics.index(entry.topic)))
+    table = tomllib.loads(Path(__file__).with_name("advice.toml").read_text(encoding="utf-8"))
+    return [Advice(**fields) for fields in table["advice"]]
 
 
 def fitted(entry: IndexEntry, shown: Circumstances) -> IndexEntry:
@@ -138,10 +103,8 @@ def _matches(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[
         if (sighting := _sighting(text, entry, shown)) and not any(shown.hold([name]) for name in entry.unless):
             # One fault is one problem: a case's own message sharpens the general one that it came with.
             general = None if entry.harmless else next(filter(found.__contains__, entry.refines), None)
-            # And the general one alone does not point to that case.
-            sharper = [name for other in index if entry.id in other.refines for name in other.cases]
             entry = fitted(entry, shown)
-            own = {"id": general or entry.id, "cases": [name for name in entry.cases if name not in sharper]}
+            own = {"id": general or entry.id, "cases": cases_of(entry, index)}
             found[general or entry.id] = Match(entry.model_copy(update=own), *sighting)
     causes = [match for match in found.values() if found.keys().isdisjoint(match.entry.explained_by)]
     explained = any(_stops(match.entry) and not match.entry.last_resort for match in causes)
