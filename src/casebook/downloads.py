@@ -4,7 +4,9 @@ import shutil
 import sys
 import warnings
 import zipfile
+import zlib
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
@@ -92,12 +94,17 @@ def extract(download: Download, member: str, large_downloads: bool = False) -> P
     path = archive_path.with_name(PurePosixPath(member).name)
     try:
         with FileLock(path.with_name(".lock")), zipfile.ZipFile(archive_path) as archive:
-            if not path.exists() or path.stat().st_size != archive.getinfo(member).file_size:
+            if not path.exists() or _crc(path) != archive.getinfo(member).CRC:
                 with path.open("wb") as file:
                     shutil.copyfileobj(archive.open(member), file, 1 << 20)
     except OSError as error:
         raise Unavailable(f"{path.name} could not be unpacked: {_explain(error)}.") from None
     return path
+
+
+def _crc(path: Path) -> int:
+    with path.open("rb") as file:
+        return reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(1 << 20), b""), 0)
 
 
 def _explain(error: BaseException) -> str:

@@ -1,12 +1,10 @@
 """Chapters on the emulator, with Debian's build of AMD's libraries."""
 
-import os
-
 import pytest
 
 from casebook import CasebookError
 from casebook.cases import find_case
-from casebook.emulator.starting import download_size, prepare, python_command
+from casebook.emulator.starting import prepare, python_command
 
 pytestmark = pytest.mark.slow
 
@@ -16,9 +14,6 @@ def run_emulated(run_case):
     def run(name, *parameters, target="gfx1201", rocm=None):
         libraries = find_case(name).emulator.libraries
         try:
-            is_large = "rocsolver" in libraries and download_size(target, rocm, libraries)
-            if is_large and not os.environ.get("CASEBOOK_TEST_LARGE"):
-                pytest.skip("rocSOLVER is a large download; set CASEBOOK_TEST_LARGE=1 to fetch it")
             prepare(target, rocm, libraries)
         except CasebookError as error:
             pytest.skip(str(error))

@@ -1,11 +1,8 @@
 """Runs the bridge's tests where they can run, in an emulated Python. One process serves a whole class of them."""
 
-import os
 from pathlib import Path
 
 import pytest
-
-from casebook.emulator.starting import download_size
 
 HERE = Path(__file__).parent
 
@@ -33,18 +30,13 @@ def test_convolutions(emulated):
     run_tests(emulated, "test_bridge_libraries.py::TestConvolutions", ("rocblas", "miopen"))
 
 
-@pytest.fixture
-def rocsolver():
-    if not os.environ.get("CASEBOOK_TEST_LARGE") and download_size("gfx1201", None, ["rocsolver"]):
-        pytest.skip("rocSOLVER is a large download; set CASEBOOK_TEST_LARGE=1 to fetch it")
-    return "rocblas", "rocsolver"
+@pytest.mark.slow
+def test_solves(emulated):
+    run_tests(emulated, "test_bridge_libraries.py::TestSolves", ("rocblas", "rocsolver"))
 
 
-def test_solves(emulated, rocsolver):
-    run_tests(emulated, "test_bridge_libraries.py::TestSolves", rocsolver)
-
-
-def test_only_what_goes_through_hipblas_is_held_to_torchs_workspace(emulated, rocsolver, monkeypatch):
+@pytest.mark.slow
+def test_only_what_goes_through_hipblas_is_held_to_torchs_workspace(emulated, monkeypatch):
     monkeypatch.setenv("HIPBLAS_WORKSPACE_CONFIG", ":1:1")
     code = """
 import torch
@@ -52,7 +44,7 @@ a, b = 2 * torch.eye(20, device="cuda"), torch.ones(20, 1, device="cuda")
 print(torch.linalg.solve(a, b).unique().tolist())  # torch gives one matrix to hipSOLVER
 torch.linalg.solve(a.repeat(3, 1, 1), b)
 """
-    done = emulated(code, libraries=rocsolver)
+    done = emulated(code, libraries=("rocblas", "rocsolver"))
     assert done.stdout.strip() == "[0.5]"
     assert "HIPBLAS_STATUS_ALLOC_FAILED when calling `rocsolver_sgetrs_batched`" in done.stderr
 

@@ -2,19 +2,23 @@
 
 import hashlib
 import io
+import os
 import platform
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 from casebook import CasebookError, downloads
 from casebook.downloads import Unavailable
-from casebook.emulator import debian, starting
+from casebook.emulator import debian, starting, toolchain
 from casebook.emulator.builds import find_build
 from casebook.emulator.cards import CARDS, find_card
 from casebook.emulator.debian import Package, Part
+from casebook.emulator.integrity import damage
+from casebook.emulator.library_cache import LibraryCache
 
 
 def deb(files):
@@ -68,7 +72,7 @@ def server(tmp_path, monkeypatch):
 
 @pytest.fixture
 def part(tmp_path):
-    return Part("tiny", (PACKAGE,), tmp_path / "root")
+    return Part("tiny", (PACKAGE,), tmp_path / "cache/emulator/root")
 
 
 def test_the_pool_is_asked_first_and_only_once(server, part, tmp_path, capsys, monkeypatch):
@@ -101,11 +105,11 @@ def test_a_bad_download_is_never_unpacked(server, part, body, reason):
     server.files = {IN_POOL: body, IN_SNAPSHOT: body}
     with pytest.raises(Unavailable, match=reason):
         part.unpack()
-    assert not part.is_unpacked
+    assert part.missing()
     assert not (part.root / "usr").exists()
     server.files = {IN_POOL: TINY}
     part.unpack()
-    assert part.is_unpacked
+    assert not part.missing()
 
 
 def test_an_interrupted_unpacking_is_done_again(server, part, monkeypatch):
@@ -119,10 +123,95 @@ def test_an_interrupted_unpacking_is_done_again(server, part, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(debian, "_extract", interrupted)
         part.unpack()
-    assert not part.is_unpacked
+    assert part.missing()
     part.unpack()
     assert (part.root / "usr/lib/a.so").read_bytes() == b"code"
     assert server.asked == [IN_POOL]
+
+
+def alter_unseen(path):
+    """With its size and its time kept."""
+    status, contents = path.stat(), bytearray(path.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    path.unlink()
+    path.write_bytes(contents)
+    path.chmod(status.st_mode)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+HARMS = {
+    "deleted": lambda path: path.unlink(),
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:-2]),
+    "rewritten": lambda path: path.write_bytes(path.read_bytes()[::-1]),
+    "made a folder": lambda path: (path.unlink(), path.mkdir()),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("name", ["a.so.1", "a.so"])
+def test_the_quick_check_mends_a_damaged_file(server, part, harm, name):
+    server.files = {IN_POOL: TINY}
+    part.unpack()
+    HARMS[harm](part.root / "usr/lib" / name)
+    assert part.missing()[PACKAGE].startswith("usr/lib/a.so")
+    part.unpack()
+    assert (part.root / "usr/lib/a.so").read_bytes() == b"code"
+    assert (part.missing(), damage()) == ({}, "")
+
+
+def test_damage_that_cannot_be_mended_is_named(server, part):
+    server.files = {IN_POOL: TINY}
+    part.unpack()
+    server.files = {}
+    (part.root / "usr/lib/a.so.1").unlink()
+    with pytest.raises(Unavailable, match="usr/lib/a.so.1 is missing"):
+        part.unpack()
+
+
+def test_a_file_that_was_only_touched_is_sound_and_a_damaged_manifest_is_not(server, part):
+    server.files = {IN_POOL: TINY}
+    part.unpack()
+    (part.root / "usr/lib/a.so.1").touch()
+    assert not part.missing()
+    alter_unseen(next(part.root.glob(".manifests/*")))
+    assert part.missing()
+
+
+def test_the_thorough_check_finds_the_rest_and_doubts_all_that_had_begun(server, part):
+    server.files = {IN_POOL: TINY}
+    part.unpack()
+    (compiled := part.root.with_name("compiled-1")).mkdir()
+    alter_unseen(part.root / "usr/lib/a.so.1")
+    assert not part.missing()
+    assert "usr/lib/a.so.1" in damage() and not compiled.exists()
+    part.unpack()
+    assert (part.root / "usr/lib/a.so").read_bytes() == b"code"
+    assert "usr/lib/a.so.1" in damage()
+    os.utime(part.root.with_name("last-damage"), (0, 0))  # as a later process sees it
+    assert damage() == ""
+
+
+@pytest.mark.parametrize("harm", [HARMS["emptied"], alter_unseen], ids=["emptied", "altered"])
+def test_a_damaged_library_of_our_own_is_compiled_again(need_rocm, tmp_path, harm):
+    need_rocm()
+    sound = toolchain.shared_library(tmp_path / "seven.so", "int seven = 7;").read_bytes()
+    harm(tmp_path / "seven.so")
+    assert toolchain.shared_library(tmp_path / "seven.so", "int seven = 7;").read_bytes() == sound
+
+
+@pytest.mark.parametrize("harm", [None, HARMS["emptied"], HARMS["cut short"], alter_unseen])
+def test_miopen_gets_its_kernels_back_whole_or_not_at_all(tmp_path, monkeypatch, harm):
+    monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path))
+    first = LibraryCache("card")
+    (folder := Path(first.variables["MIOPEN_CUSTOM_CACHE_DIR"])).mkdir(parents=True)
+    (folder / "a.ukdb").write_bytes(b"kernel" * 100)
+    first.save()
+    if harm:
+        harm(tmp_path / "emulator/miopen/card.zip")
+    second = Path(LibraryCache("card").variables["MIOPEN_CUSTOM_CACHE_DIR"])
+    assert second != folder
+    assert [path.read_bytes() for path in second.glob("*")] == ([] if harm else [b"kernel" * 100])
 
 
 def test_no_network_says_why_and_what_still_works(server):
@@ -180,18 +269,21 @@ def test_a_folder_with_no_rocm_is_refused(tmp_path, files):
         find_build(str(tmp_path), CARDS["gfx1201"])
 
 
-def test_a_cache_path_may_have_a_space(need_rocm, on_bench, tmp_path, monkeypatch):
-    need_rocm()
-    (tmp_path / "my cache").symlink_to(debian.emulator_cache().parent)
-    monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path / "my cache"))
-    code = """
-        assert "my cache" in sys.executable
-        source = 'extern "C" [[clang::amdgpu_kernel]] void seven(int *out) { *out = 7; }'
-        bench.code_object(source), bench.cached(source, gpu.card.target, 32).unlink()  # so that it is compiled here
-        Kernel("seven", source=source)([1], [1], out := np.zeros(1, "u4"))
-        say(int(out[0]))
-    """
-    assert on_bench(code).said == [7]
+@pytest.mark.slow
+def test_a_cache_path_may_have_a_space_and_other_awkward_letters(need_rocm, emulated, tmp_path, monkeypatch):
+    need_rocm("miopen")
+    (cache := tmp_path / "my cache é'\"$HOME (1)[2]*#%,=" / "emulator").mkdir(parents=True)
+    for folder in debian.emulator_cache().glob("*-*"):
+        if not folder.name.startswith("compiled-"):
+            (cache / folder.name).symlink_to(folder)
+    monkeypatch.setenv("CASEBOOK_CACHE", str(cache.parent))
+    toolchain.compiled_folder.cache_clear()
+    code = "import torch; x = torch.ones(1, 4, 8, 8).cuda(); print(torch.conv2d(x, x[..., :3, :3]).mean().item())"
+    try:
+        done = emulated(code, libraries=["miopen"])
+    finally:
+        toolchain.compiled_folder.cache_clear()
+    assert done.stdout.split() == ["36.0"], done.stderr
 
 
 @pytest.mark.parametrize(

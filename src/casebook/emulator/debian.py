@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sys
 import tarfile
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from casebook.cache import cache_folder
+from casebook.emulator.manifest import first_damage, write_manifest
 
 PINS = Path(__file__).with_name("pins.json")  # scripts/pin_debian.py writes it
 POOL = "https://deb.debian.org/debian/"
 # The pool drops a version once the next one is out. The snapshot archive keeps every file, by its SHA-1.
 SNAPSHOT = "https://snapshot.debian.org/file/"
 LIBRARY_FOLDER = "usr/lib/x86_64-linux-gnu"
+MANIFESTS = ".manifests"
 
 
 @dataclass(frozen=True)
@@ -37,40 +40,49 @@ class Part:
     packages: tuple[Package, ...]
     root: Path
 
-    @property
-    def size(self) -> int:
-        return sum(package.size for package in self.packages)
-
-    @property
-    def is_unpacked(self) -> bool:
-        return self._stamp.exists()
-
-    @property
-    def _stamp(self) -> Path:
-        return self.root / f".unpacked-{self.name}"
+    def missing(self) -> dict[Package, str | None]:
+        """The packages to fetch, each with its damage if it was unpacked before. This is the quick check."""
+        found = {package: first_damage(self._manifest(package), self.root) for package in self.packages}
+        return {package: damage for package, damage in found.items() if damage != ""}
 
     def unpack(self) -> None:
-        """Raises downloads.Unavailable. An unpacking that is cut off leaves no stamp, and is done again."""
-        if self.is_unpacked:
-            return
+        """Fetch each package that is missing or damaged. Raises downloads.Unavailable."""
         from casebook.downloads import Unavailable
 
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._stamp.with_name(f".lock-{self.name}")):
-                if self.is_unpacked:
-                    return
-                archives = [_download(package) for package in self.packages]
-                print(f"Unpacking {self.name}", file=sys.stderr, flush=True)
-                for archive in archives:
-                    _extract(archive, self.root)
-                self._stamp.touch()
-        except OSError as error:
+            (self.root / MANIFESTS).mkdir(parents=True, exist_ok=True)
+            with FileLock(self.root / f".lock-{self.name}"):
+                for package, damage in self.missing().items():
+                    self._unpack(package, f"The emulator's cache is damaged: {damage}. " if damage else "")
+        except (OSError, tarfile.TarError) as error:
+            cause = getattr(error, "strerror", None) or error
             raise Unavailable(
-                f"{self.name} could not be unpacked: {error.strerror} (CASEBOOK_CACHE chooses the cache folder)."
+                f"{self.name} cannot be unpacked into {self.root}: {cause} (CASEBOOK_CACHE chooses the cache folder)."
             ) from None
-        for archive in archives:
-            archive.unlink(missing_ok=True)
+
+    def _unpack(self, package: Package, why: str) -> None:
+        from casebook.downloads import Unavailable
+
+        if why:
+            print(f"{why}Fetching it again.", file=sys.stderr, flush=True)
+        try:
+            archive = _download(package)
+        except Unavailable as error:
+            raise Unavailable(f"{why}{error}") from None
+        # Each file is put in place in one step, as another process may be running from it.
+        shutil.rmtree(draft := self.root / f".draft-{self.name}", ignore_errors=True)
+        names = _extract(archive, draft)
+        for name in names:
+            (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            (draft / name).replace(path)
+        write_manifest(self._manifest(package), self.root, names)
+        shutil.rmtree(draft, ignore_errors=True)
+        archive.unlink(missing_ok=True)
+
+    def _manifest(self, package: Package) -> Path:
+        return self.root / MANIFESTS / f"{package.sha256[:16]}.gz"
 
 
 def emulator_cache() -> Path:
@@ -103,7 +115,8 @@ def _download(package: Package) -> Path:
     raise Unavailable(" ".join(reasons))
 
 
-def _extract(archive: Path, root: Path) -> None:
+def _extract(archive: Path, root: Path) -> list[str]:
+    """Returns the names of the files and links."""
     from debian.arfile import ArFile
 
     def inside_root(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
@@ -117,3 +130,4 @@ def _extract(archive: Path, root: Path) -> None:
         data = next(member for member in ArFile(fileobj=file).getmembers() if member.name.startswith("data.tar"))
         with tarfile.open(fileobj=data, mode="r:*") as contents:  # type: ignore[call-overload]
             contents.extractall(root, members=contents, filter=inside_root)
+    return [str(path.relative_to(root)) for path in root.rglob("*") if path.is_symlink() or path.is_file()]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from casebook.emulator.activity import Activity
@@ -12,6 +13,7 @@ from casebook.emulator.builds import TITLES, Build
 from casebook.emulator.cards import Card
 
 if TYPE_CHECKING:
+    from casebook.emulator.library_cache import LibraryCache
     from casebook.emulator.runtime import Runtime
 
 
@@ -47,8 +49,14 @@ class Gpu:
             from casebook.emulator.libraries import load_library
 
             _ = self.runtime  # it must be loaded first, to be taken for the real one
-            self._libraries[name] = load_library(self._build, name, self.card, self.activity)
+            self._libraries[name] = load_library(self._build, name, self.card, self.activity, self._cache)
         return self._libraries[name]
+
+    @cached_property
+    def _cache(self) -> "LibraryCache":
+        from casebook.emulator.library_cache import LibraryCache
+
+        return LibraryCache(f"{Path(self._build.choice).name}-{self.card.target}")
 
     def allocate(self, size: int) -> int:
         address = ctypes.c_void_p()
@@ -100,6 +108,7 @@ class Gpu:
         """Lend each (address, size) to the card for the library calls inside. Raises Unsupported as it ends."""
         runtime, lent = self.runtime, list(memory)
         with self._turn:
+            loaded = len(runtime.modules)
             for region in lent:
                 runtime.lend(*region)
             try:
@@ -110,3 +119,5 @@ class Gpu:
                 errors, runtime.errors = runtime.errors, []
                 if errors:
                     raise errors[0]
+                if len(runtime.modules) > loaded and "miopen" in self._libraries:  # it may have compiled them
+                    self._cache.save()

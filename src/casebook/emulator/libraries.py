@@ -2,18 +2,19 @@
 
 import ctypes
 import os
+from functools import cache
 from pathlib import Path
 
 from casebook.emulator import toolchain
 from casebook.emulator.activity import Activity
 from casebook.emulator.builds import TITLES, Build, with_needs
 from casebook.emulator.cards import Card
-from casebook.emulator.debian import emulator_cache
+from casebook.emulator.library_cache import LibraryCache
 
 
-def load_library(build: Build, name: str, card: Card, activity: Activity) -> ctypes.CDLL:
+def load_library(build: Build, name: str, card: Card, activity: Activity, kept: LibraryCache) -> ctypes.CDLL:
     parts = build.parts_for(name)
-    if not all(part.is_unpacked for part in parts):
+    if any(part.missing() for part in parts):
         from casebook.downloads import Unavailable
 
         try:
@@ -28,7 +29,7 @@ def load_library(build: Build, name: str, card: Card, activity: Activity) -> cty
     for needed in with_needs(name):
         if (folder := _kernel_folder(build, needed)) and not any(folder.rglob(f"*{card.target}*")):
             raise activity.lacks(f"kernels for {card.target} in this build of {TITLES[needed]}")
-    os.environ.update(_settings(build, card))
+    os.environ.update(kept.variables | _settings(build))
     try:
         return ctypes.CDLL(str(file))
     except OSError as error:
@@ -39,15 +40,12 @@ def _kernel_folder(build: Build, library: str) -> Path | None:
     return next((found for folder in build.folders for found in folder.glob(f"{library}/**/library")), None)
 
 
-def _settings(build: Build, card: Card) -> dict[str, str]:
-    # What MIOpen learns from an emulator's made-up times must never reach a card's own database.
-    notes = emulator_cache() / "miopen" / f"{Path(build.choice).name}-{card.target}"
-    settings = {"MIOPEN_USER_DB_PATH": str(notes / "db"), "MIOPEN_CUSTOM_CACHE_DIR": str(notes / "kernels")}
-    settings["AMD_COMGR_CACHE_DIR"] = str(emulator_cache() / "comgr")  # or it fills ~/.cache/comgr
+def _settings(build: Build) -> dict[str, str]:
+    settings: dict[str, str] = {}
     if not build.parts:
         return settings
     # Debian's builds look under /usr.
-    root, tools = build.parts["hip"].root, toolchain.compiler().root
+    root, tools = build.parts["hip"].root, _compiler_folder()
     for variable, library in (("ROCBLAS_TENSILE_LIBPATH", "rocblas"), ("HIPBLASLT_TENSILE_LIBPATH", "hipblaslt")):
         if folder := _kernel_folder(build, library):
             settings[variable] = str(folder)
@@ -57,3 +55,9 @@ def _settings(build: Build, card: Card) -> dict[str, str]:
         "MIOPEN_SYSTEM_DB_PATH": str(root / "usr/share/miopen/db"),
         "HIPRTC_COMPILE_OPTIONS_APPEND": f"--sysroot={tools} -isystem {headers}/include",
     }
+
+
+@cache
+def _compiler_folder() -> Path:
+    """By a name that has no space, whatever its own has: hipRTC splits its options at each one."""
+    return Path(f"/proc/self/fd/{os.open(toolchain.compiler().root, os.O_RDONLY)}")

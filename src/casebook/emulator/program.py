@@ -61,7 +61,7 @@ class Program:
         self._blocks: dict[int, tuple[_Block, tuple[Step, ...], object]] = {}
         self._translating, self._compiling = threading.Lock(), threading.Lock()
         self._folder = toolchain.compiled_folder() / digest((card.target, kernel.name, kernel.lanes))
-        self._compiled = [ctypes.CDLL(str(path)) for path in self._folder.glob("*.so")]
+        self._compiled = [ctypes.CDLL(str(path)) for path in self._folder.glob("*.so") if toolchain.is_sound(path)]
 
     def read(self, offset: int) -> Instruction:
         instruction = instruction_at(self.code.image, offset, self._card.target, self.kernel.lanes)

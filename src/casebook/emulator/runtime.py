@@ -59,7 +59,7 @@ class Runtime:
         self.hip.casebook_regions.restype = Regions
         self.errors: list[BaseException] = []  # raised once the library's call has returned
         self._card, self._activity = card, activity
-        self._modules: list[CodeObject] = []
+        self.modules: list[CodeObject] = []
         self._kernels: list[tuple[CodeObject, Kernel]] = []
         self._kernel_numbers: dict[tuple[int, bytes], int] = {}
         self._programs: dict[tuple[int, bool], Program] = {}  # by kernel, and whether its races are watched
@@ -121,12 +121,12 @@ class Runtime:
         elf = code_in(Path(os.fsdecode(file)).read_bytes(), target) if file else code_at(image, target)
         if not elf:
             return 0
-        self._modules.append(CodeObject(elf))
-        return len(self._modules)
+        self.modules.append(CodeObject(elf))
+        return len(self.modules)
 
     def _find_kernel(self, module: int, name: bytes) -> int:
         if (module, name) not in self._kernel_numbers:
-            code = self._modules[module - 1]
+            code = self.modules[module - 1]
             if kernel := code.kernel(name.decode()):
                 self._kernels.append((code, kernel))
             self._kernel_numbers[module, name] = len(self._kernels) if kernel else 0

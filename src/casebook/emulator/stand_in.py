@@ -5,11 +5,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from casebook.emulator import toolchain
 from casebook.emulator.builds import Build
 from casebook.emulator.code_object import section_of
+from casebook.problems import CasebookError
 
 FILE_NAME = "libamdhip64.so"  # hiprtc opens it by this name, to ask for the card
 _ONCE_IN_CPP = ("hipExtModuleLaunchKernel",)  # HIP 5 gave these C++ names
@@ -18,18 +20,18 @@ _ONCE_IN_CPP = ("hipExtModuleLaunchKernel",)  # HIP 5 gave these C++ names
 def stand_in_folder(build: Build) -> Path:
     """It comes first on the library path."""
     real = build.file("hip")
-    assert real
-    return (
-        toolchain.compiled_folder()
-        / f"hip-{hashlib.sha256(f'{real} {real.stat().st_mtime}'.encode()).hexdigest()[:12]}"
-    )
+    identity = f"{real} {real and int(real.stat().st_mtime)}"
+    return toolchain.compiled_folder() / f"hip-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
 
 def build_stand_in(build: Build) -> Path:
     path, real = stand_in_folder(build) / FILE_NAME, build.file("hip")
-    if path.exists() or not real:
+    if toolchain.is_sound(path) or not real:
         return path
-    soname, versions = _exports(real)
+    try:
+        soname, versions = _exports(real)
+    except (ELFError, AttributeError, StopIteration):
+        raise CasebookError(f"{real} is damaged, or is not HIP's runtime. Install that ROCm again.") from None
     known = set(re.findall(r"^\w[\w *]*?\b(_*hip\w+)\(", (toolchain.SOURCES / "hip.h").read_text(), re.M))
     exported = {name for names in versions.values() for name in names}
     aliases = {name: own for own in _ONCE_IN_CPP for name in exported if name.startswith(f"_Z{len(own)}{own}")}

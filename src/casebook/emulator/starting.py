@@ -37,21 +37,17 @@ def with_target(command: str, target: str) -> str | None:
     return python_command(target, words[4])
 
 
-def download_size(target: str, rocm: str | None, libraries: Iterable[str]) -> int:
-    """The bytes that `prepare` would still fetch."""
-    return sum(part.size for part in _missing(_choose(target, rocm)[1], libraries))
-
-
 def prepare(target: str, rocm: str | None, libraries: Iterable[str]) -> None:
-    """Fetch and unpack what these libraries need, and compile the emulator. It is done once."""
+    """Fetch what these libraries need and compile the emulator, wherever the cache lacks it or has it damaged."""
     from casebook.emulator.program import instruction_library
     from casebook.emulator.stand_in import build_stand_in
 
     card, build = _choose(target, rocm)
-    if missing := _missing(build, libraries):
+    parts = [toolchain.glibc(), toolchain.compiler(), *build.parts_for("hip", *libraries)]
+    if missing := {part: packages for part in parts if (packages := part.missing())}:
         from casebook.downloads import Unavailable
 
-        size = sum(part.size for part in missing)
+        size = sum(package.size for packages in missing.values() for package in packages)
         print(f"The emulator needs {size / 1e6:,.0f} MB of Debian's packages, once.", file=sys.stderr, flush=True)
         try:
             with ThreadPoolExecutor(2) as pool:  # one part unpacks while the next arrives
@@ -99,6 +95,10 @@ def _writing_the_cache() -> Iterator[None]:
             f"The emulator cannot write to {emulator_cache()}: {error.strerror} "
             f"(CASEBOOK_CACHE chooses the cache folder). {_STILL_WORKS}"
         ) from None
+    except toolchain.CompileError as error:
+        from casebook.emulator.integrity import damage
+
+        raise CasebookError(f"The emulator cannot be compiled: {damage() or error}. {_STILL_WORKS}") from None
 
 
 def _choose(target: str, rocm: str | None) -> tuple[Card, Build]:
@@ -116,8 +116,3 @@ def _choose(target: str, rocm: str | None) -> tuple[Card, Build]:
                 "CASEBOOK_CACHE chooses the cache folder, and --rocm the ROCm."
             )
     return card, build
-
-
-def _missing(build: Build, libraries: Iterable[str]) -> list[Part]:
-    parts = [toolchain.glibc(), toolchain.compiler(), *build.parts_for("hip", *libraries)]
-    return [part for part in parts if not part.is_unpacked]

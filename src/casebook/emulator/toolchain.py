@@ -14,9 +14,11 @@ from filelock import FileLock
 from packaging.version import Version
 
 from casebook.emulator.debian import LIBRARY_FOLDER, Part, emulator_cache, parts_of
+from casebook.emulator.manifest import first_damage, write_manifest
 
 SOURCES = Path(__file__).with_name("native")
 LLVM = "22"
+MANIFEST_SUFFIX = ".manifest"
 _LOADER = "ld-linux-x86-64.so.2"
 
 
@@ -58,12 +60,12 @@ def link(*arguments: str | Path) -> None:
 def shared_library(
     path: Path, source: str, flags: Sequence[str] = (), needs: Sequence[Path] = (), soname: str = "", versions: str = ""
 ) -> Path:
-    """Compile C++ `source` for this processor into `path`, unless that is there. `versions` is a version script."""
-    if path.exists():
+    """Compile C++ `source` for this processor into `path`, unless it is there. `versions` is a version script."""
+    if is_sound(path):
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        if path.exists():
+        if is_sound(path):
             return path
         code, script, compiled, linked = (Path(scratch, name) for name in ("code.cpp", "map", "code.o", "code.so"))
         code.write_text(source)
@@ -78,8 +80,19 @@ def shared_library(
         needed += [compiler().root / LIBRARY_FOLDER / name for name in ("libstdc++.so.6", "libgcc_s.so.1")]
         naming = [f"-soname={soname}", f"--version-script={script}", "--undefined-version"] if soname else []
         link(compiled, "-Bsymbolic", "--as-needed", *needs, *needed, *naming, "-o", linked)
+        _manifest(path).unlink(missing_ok=True)
         linked.replace(path)
+        write_manifest(_manifest(path), path.parent, [path.name])
     return path
+
+
+def is_sound(library: Path) -> bool:
+    """Whether it is there, and just as it was compiled."""
+    return first_damage(_manifest(library), library.parent, thorough=True) == ""
+
+
+def _manifest(library: Path) -> Path:
+    return library.with_name(library.name + MANIFEST_SUFFIX)
 
 
 @cache
@@ -94,6 +107,6 @@ def compiled_folder() -> Path:
 
 def _run(tool: str, *arguments: str | Path) -> None:
     command = [*loader(), str(compiler().root / f"usr/lib/llvm-{LLVM}/bin/{tool}"), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if done.returncode:
         raise CompileError(f"{tool} failed: {done.stderr[:3000]}")

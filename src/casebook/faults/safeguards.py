@@ -6,6 +6,7 @@ Each function returns why a result decides nothing, or "" if it stands.
 from collections.abc import Sequence
 
 from casebook.cases import Case
+from casebook.emulator.integrity import damage
 from casebook.stack import Outcome
 
 NO_TIMING = "an emulator has no timing, so it cannot clear a fault that comes and goes"
@@ -38,6 +39,8 @@ def doubt_about_fault(failure: Outcome, controls: Sequence[Outcome]) -> str:
     """`controls` are the same work where the fault is not expected, as at a smaller size."""
     if failure.status == "timed out":
         return "an emulator has no timing, so a time-out there shows nothing"
+    if damaged := damage():
+        return damaged
     if failure.status == "crashed" and failure.activity:
         if not failure.says(KERNEL_FAULT):
             return "no AMD kernel is known to have caused it, and the emulator itself may have"
