@@ -71,3 +71,19 @@ def test_bisect_over_emulated_stacks(casebook, need_rocm, tmp_path):
     (tmp_path / "stacks.toml").write_text('stacks.a.emulate = "gfx1100"\nstacks.b.emulate = "gfx1201"')
     done = casebook("bisect", "product.py", "--json", cwd=tmp_path)
     assert (done.returncode, json.loads(done.stdout)["first_changed"]) == (1, "b")
+
+
+@pytest.mark.slow
+def test_a_hunt_judges_a_call_again_once_the_script_changes_its_library(casebook, need_rocm, tmp_path):
+    need_rocm("hipblaslt", "rocblas")
+    (tmp_path / "script.py").write_text(
+        "import torch\n"
+        'x, w = torch.randn(530_000, 8, device="cuda"), torch.randn(3, 8, device="cuda")\n'
+        'for library in ("cublas", "cublas", "cublaslt"):\n'
+        "    torch.backends.cuda.preferred_blas_library(library)\n"
+        "    torch.nn.functional.linear(x, w)\n"
+    )
+    done = casebook("hunt", "script.py", "--emulate", "gfx1201", "--json", cwd=tmp_path)
+    [fault] = json.loads(done.stdout)["faults"]
+    assert (done.returncode, fault["proven"]) == (1, True)
+    assert "preferred_blas_library('cublaslt')" in (tmp_path / fault["reproducer"]).read_text()

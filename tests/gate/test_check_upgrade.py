@@ -63,6 +63,13 @@ def test_each_kind_is_named_with_its_operator_layer_and_line(check, kind, damage
     assert (status, "conv" in found["op"], found["layer"], found["location"]) == (1, True, "stem", "train.py:10")
 
 
+def test_a_devices_error_is_a_crash_though_the_script_catches_it(check):
+    script = SCRIPT.replace("    model(torch", "    with contextlib.suppress(RuntimeError): model(torch")
+    raises = FAULTY.format("raise RuntimeError('HIP error: invalid configuration argument')")
+    status, answer = check(raises, script=f"import contextlib\n{script}")
+    assert (status, [it["kind"] for it in answer["regressions"] if "conv" in it["op"]][0]) == (1, "crash")
+
+
 @pytest.mark.slow
 def test_compiled_graphs_in_threads_are_judged_and_timed_and_the_rest_is_named(check):
     backend = """

@@ -56,7 +56,7 @@ def hunt_emulated(casebook, python_with, tmp_path):
 
 def test_an_all_clear_covers_only_what_amds_kernels_ran(hunt_emulated):
     done = hunt_emulated(PRODUCT, "if name == 'exp': out += 1")
-    assert done.returncode == 0 and "Checked 1 of" in done.stdout and "no fault found in what AMD's" in done.stdout
+    assert done.returncode == 0 and "Judged 1 of the 1" in done.stdout and "no fault found in what AMD's" in done.stdout
     assert "On AMD's kernels: mm (rocBLAS).\nOn the CPU, which clears nothing: exp." in done.stdout
 
 
@@ -89,3 +89,9 @@ def test_the_libraries_that_a_script_leads_to_are_fetched_before_its_time_starts
     (tmp_path / "script.py").write_text("import model")
     assert libraries_for(tmp_path / "plain.py") == ["hipblaslt", "rocblas"]
     assert libraries_for(tmp_path / "script.py") == ["hipblaslt", "rocblas", "miopen"]
+
+
+def test_every_repeat_that_amds_kernels_ran_is_judged(hunt_emulated):
+    script = "import torch\na = torch.ones(8, 8)\nfor _ in range(300):\n    a @ a"
+    found = json.loads(hunt_emulated(script, "pass", "--json").stdout)
+    assert (found["checked"], found["distinct_checked"], found["distinct_checkable"]) == (300, 1, 1)

@@ -32,6 +32,8 @@ class Faulty(TorchDispatchMode):
             out[65536:] = 0
         if name == "gelu_backward" and len(out) > 65535:
             os.abort()
+        if name == "silu" and len(out) > 65000:
+            raise RuntimeError("cuFFT error: HIPFFT_EXEC_FAILED")
         if name == "exp" and out.dtype == torch.bfloat16 and not args[0].is_contiguous():
             out *= 1.5
         if name == "tanh" and len(out) > 60000:
@@ -78,7 +80,16 @@ def test_a_refusal_is_no_fault_and_one_failure_alone_decides_nothing(surveys):
     found = {it.check: it for it in surveys[3][1].findings}
     assert (found["tanh forward"].verdict, found["sigmoid forward"].verdict) == ("clean", "inconclusive")
     assert "2^16 rows=65548 float32 plain" in found["tanh forward"].survey.cells["refused"]
+    assert list(found["tanh forward"].survey.refusals.values()) == ["RuntimeError: too many rows"]
     assert "behind a fault" in found["cells not tried"].reason
+
+
+def test_a_librarys_error_is_a_fault(casebook, surveys):
+    folder, faulty, _, _ = surveys
+    chosen = ["operator-survey", "-p", "operators=silu", "-p", "limits=2^16", "--results", "errors"]
+    done = casebook("run", *chosen, "--json", "--python", faulty, cwd=folder)
+    found = {it["check"]: it for it in json.loads(done.stdout)["findings"]}["silu forward"]
+    assert (done.returncode, found["verdict"], found["boundary"]["first_bad"]) == (1, "reproduced", 65001)
 
 
 def test_a_backward_pass_behind_a_faulty_forward_pass_is_not_called_clean(surveys):

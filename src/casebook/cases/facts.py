@@ -76,6 +76,14 @@ class EmulatorNeeds(_Facts):
     libraries: list[Literal["hipblaslt", "rocblas", "miopen", "rocsolver"]] = Field(min_length=1)
 
 
+class FaultySizes(_Facts):
+    """Calls in which the product of these axes is over a limit. An axis may be a pattern, such as "batch*"."""
+
+    axes: list[str] = Field(min_length=1)
+    over: int
+    dtypes: list[str] = []
+
+
 class HuntSignature(_Facts):
     """How `casebook hunt` knows this fault."""
 
@@ -83,6 +91,7 @@ class HuntSignature(_Facts):
     dtypes: list[str] = []
     last_good: int | None = None
     tiles: int | None = None  # the last good size is this many tiles, of a height that varies with the shape
+    sizes: list[FaultySizes] = []  # a hunt gives no all-clear if it leaves such a call unjudged
 
 
 class Limits(_Facts):

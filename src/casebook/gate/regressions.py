@@ -1,6 +1,5 @@
 """What `check-upgrade` finds, for a person and for a program."""
 
-import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -56,8 +55,7 @@ def from_fault(fault: Fault) -> Regression:
 def from_ending(watched: Watched, while_measured: ScriptStopped | None) -> Regression:
     if watched.ending == "finished":
         return Regression("crash", f"It failed in one run and not in the next. {while_measured}")
-    is_memory = re.search("out of memory|OutOfMemory|MemoryError|want of memory|allocate memory", watched.account)
-    regression = Regression("memory" if is_memory else "crash", watched.account, location=watched.location)
+    regression = Regression("memory" if watched.out_of_memory else "crash", watched.account, location=watched.location)
     return _at_place(regression, call["name"], call["place"]) if (call := watched.last_call) else regression
 
 

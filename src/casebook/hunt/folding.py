@@ -26,7 +26,7 @@ def fold_into_earlier(fault: Fault, faults: list[Fault]) -> bool:
 def _reason(earlier: Fault, later: Fault) -> str:
     if not (earlier.recipe and later.recipe and earlier.returns and later.returns):
         return ""
-    if later.verdict.get("spoilt_inputs") and _spoils(earlier):
+    if later.verdict.get("spoilt_inputs") and earlier.spoils:
         return "on inputs that already hold NaN or huge numbers, such as this fault leaves"
     if _routine(earlier.recipe) != _routine(later.recipe) or earlier.recipe["device"] != later.recipe["device"]:
         return ""
@@ -38,10 +38,6 @@ def _reason(earlier: Fault, later: Fault) -> str:
         return "with the same edge"
     same_cures = earlier.kind == later.kind and _cures(earlier) and _cures(earlier) == _cures(later)
     return "with the same workarounds" if same_cures and not (_limits(earlier) or _limits(later)) else ""
-
-
-def _spoils(fault: Fault) -> bool:
-    return bool(re.search("(of them|and is) (NaN|infinite|unwritten)|times their size", fault.summary))
 
 
 def _routine(recipe: Recipe) -> str:

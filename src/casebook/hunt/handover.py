@@ -9,7 +9,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from casebook.hunt.reproducing import Reproducer
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import FLOATS, Fault, spell_sizes
-from casebook.watching.listening import DEVICE_WORDS
 from casebook.worker.hunt.messages import Recipe, Variation
 from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.privacy import scrub
@@ -75,7 +74,6 @@ def _chapter_parts(fault: Fault, recipe: Recipe) -> dict[str, object]:
     axis = edge.axis if edge else max(sizes, key=lambda axis: sizes[axis], default=None)
     tried = [test for test in fault.experiments if test.result != "cannot run" and test.advice]
     return {
-        "device_error": DEVICE_WORDS,
         "sizes": sizes,
         "axis": axis,
         "control": edge and {**searched, edge.axis: edge.last_good},

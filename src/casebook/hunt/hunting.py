@@ -14,7 +14,7 @@ from casebook.hunt.compiled import follow_up_graph
 from casebook.hunt.experiments import run_experiments
 from casebook.hunt.folding import fold_into_earlier
 from casebook.hunt.handover import case_name, hand_over
-from casebook.hunt.known import known_case
+from casebook.hunt.known import known_case, untested_cases
 from casebook.hunt.replaying import Replayer
 from casebook.hunt.reproducing import plain_reproducer, write_reproducer
 from casebook.hunt.shrinking import shrink
@@ -65,7 +65,7 @@ def hunt(command: Command, chosen: NamedStack, out: Path | None, seconds: float 
                     _keep_unfinished(fault, facts, cases, out)
     watched.unconfirmed = [fault for fault in watched.faults if fault.doubt]
     watched.faults = [fault for fault in watched.faults if not (fault.doubt or fault.explained)]
-    result = Hunt(facts, watched, chosen.flags, python, own_rank)
+    result = Hunt(facts, watched, chosen.flags, python, own_rank, untested_cases(watched.unjudged, cases, facts))
     if watched.faults:
         out.mkdir(parents=True, exist_ok=True)
         (out / "hunt.json").write_text(json.dumps(scrub_strings(result.as_json()), indent=2) + "\n")

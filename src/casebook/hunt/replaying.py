@@ -7,7 +7,6 @@ from casebook.faults.safeguards import NO_REPLAY, doubt_about_fault
 from casebook.search import Rate, runs_to_rule_out
 from casebook.stack import Outcome, Stack
 from casebook.watching.faults import Fault
-from casebook.watching.session import DEVICE_ERROR
 from casebook.worker.hunt.messages import Variation
 from casebook.worker.hunt.probes import replay_call
 
@@ -42,7 +41,7 @@ class Replayer:
         """None where there is no telling: it failed in another way, or the operator does not take that size."""
         if outcome.status == "crashed":
             return True if self.fault.kind == "crash" else None
-        if outcome.status == "error" and DEVICE_ERROR.match(outcome.detail):
+        if outcome.stack_raised:
             return True if self.fault.kind == "error" else None
         if not self.fault.returns:  # any call that returns is free of this fault, even one that cannot be judged
             return False if outcome.status in ("ok", "skipped") else None

@@ -2,14 +2,14 @@
 
 import shlex
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from casebook.hunt.known import UntestedCase
 from casebook.runs.records import Operators, StackFacts, emulator_lines
 from casebook.watching.faults import Fault, spell_sizes
 from casebook.watching.listening import Watched
-from casebook.worker.hunt.ledger import ON_CPU
 from casebook.worker.hunt.messages import Tally
 
 _MOST_LINES = 12
@@ -22,6 +22,7 @@ class Hunt:
     stack_options: list[str]  # how `casebook run` would name the same stack
     python: str | None  # the command that started it
     rank: int | None = None  # where torchrun has started one hunt for each rank
+    untested_cases: list[UntestedCase] = field(default_factory=list)
 
     @property
     def problem(self) -> str | None:
@@ -35,6 +36,8 @@ class Hunt:
             return f"The emulator lacks {', '.join(lacks)}, so it cannot vouch for this script."
         if watched.ending != "finished":
             return watched.account
+        if self.untested_cases:
+            return " ".join(case.describe() for case in self.untested_cases)
         if not watched.tally["calls"]:
             unseen = ", ".join(row["op"] for row in watched.tally["unchecked"])
             elsewhere = f" The hunt cannot see into {unseen}." if unseen else ""
@@ -61,6 +64,7 @@ class Hunt:
             "faults": [_fault_as_json(fault) for fault in watched.faults],
             "unconfirmed": [_fault_as_json(fault) | {"doubt": fault.doubt} for fault in watched.unconfirmed],
             **watched.tally,
+            "untested_cases": [asdict(case) for case in self.untested_cases],
             "script": {"ending": watched.ending, "account": watched.account},
             **({} if self.rank is None else {"rank": self.rank}),
             "ranks": [self._rank_as_json(rank, own) for rank, own in watched.ranks.items()],
@@ -86,8 +90,8 @@ class Hunt:
         if tally["calls"]:
             lines.append(_coverage(tally))
         lines += [f"  {self._rank_line(rank, own)}" for rank, own in watched.ranks.items()]
-        rows = [row for row in tally["unchecked"] if row["reason"] != ON_CPU]  # those have a line of their own
-        rows.sort(key=lambda row: row["op"].startswith("aten."))  # any other stands for work of any size
+        rows = [row for row in tally["unchecked"] if row["cause"] != "on the CPU"]  # those have a line of their own
+        rows.sort(key=lambda row: not row["opaque"])
         unchecked = [f"{row['op']}{_calls(row['calls'])}: {row['reason']}" for row in rows]
         doubted = [f"{fault.headline} ({fault.summary}), but {fault.doubt}" for fault in watched.unconfirmed]
         rough = [f"{row['op']} at {row.get('location', 'an unknown line')}: {row['summary']}" for row in tally["rough"]]
@@ -104,7 +108,7 @@ class Hunt:
             found = f"{count} fault{'s' * (count > 1)} found" if count else "no fault found"
             if not count and self.operators:
                 found += " in what AMD's kernels ran"
-            elif not count and not all(row["op"].startswith("aten.") for row in rows):
+            elif not count and any(row["opaque"] for row in rows):
                 found += " in what could be checked"
             found += "" if self.rank is None else f" on rank {self.rank}"
             control = " This is not a ROCm result." if self.stack.is_control else ""
@@ -162,8 +166,8 @@ class Hunt:
 
 
 def _coverage(tally: Tally) -> str:
-    distinct = f"{tally['distinct_checked']:,} of {tally['distinct']:,} distinct ones"
-    line = f"Checked {tally['checked']:,} of {tally['calls']:,} calls, which covers {distinct}"
+    judged, judgeable = tally["distinct_checked"], tally["distinct_checkable"]
+    line = f"Judged {judged:,} of the {judgeable:,} distinct calls that could be judged"
     if "collectives" in tally:
         return f"{line}, and {tally['collectives_checked']:,} of {tally['collectives']:,} collectives."
     return f"{line}."

@@ -62,6 +62,7 @@ class Surveyed(BaseModel):
     backward: bool
     cells: dict[CellState, list[Text]] = Field(default={}, description='As in "2^16 rows=65541 float16 plain".')
     unreached: dict[Limit, dict[Untried, int]] = Field(default={}, description="How many cells never ran, and why.")
+    refusals: dict[Text, Text] = Field(default={}, description="Each different refusal, by its first cell.")
     fault: SurveyFault | None = None
 
     @property

@@ -27,6 +27,7 @@ from casebook.terminal import progress
 from casebook.worker.survey.checking import memory_of
 
 _MOST_HOST_MEMORY = 4e9
+_MOST_REFUSALS = 8  # of one pass; an error that quotes its sizes differs in every cell
 _SECONDS_FOR_A_PROOF = 4  # every fault gets its script, so that time is kept back from the edges
 WHY_UNTRIED: dict[Untried, str] = {
     "no time": "the time budget ended first; --resume goes on",
@@ -170,6 +171,13 @@ class Survey:
         untried = Counter(answer.state for answer in answers if answer.state in WHY_UNTRIED)
         if rows := [{"cells": untried[state], "why": why} for state, why in WHY_UNTRIED.items() if untried[state]]:
             self._case.table(rows, f"Of {len(answers):,} cells, these got no verdict.", evidence="device")
+        refusals = [
+            {"pass": check, "cell": cell, "what torch said": text}
+            for check, tried in self._tried.items()
+            for cell, text in self._surveyed(tried).refusals.items()
+        ]
+        if refusals:
+            self._case.table(refusals, "The calls that torch refused.", evidence="device")
         parts = [f"{count:,} {state}" for state, count in untried.most_common()]
         reason = f"{untried.total():,} of {len(answers):,} cells got no verdict: {', '.join(parts)}"
         left = {LEFT_TO_RESUME: untried["no time"] + self._edges_left}
@@ -227,8 +235,14 @@ class Survey:
             else:
                 unreached[cell.limit][cast(Untried, answer.state)] += 1
         first: Cell = tried[0][0]
+        refused = [(cell, answer) for cell, answer in tried if answer.ran and answer.state == "refused"]
+        refusals: dict[str, str] = {}
+        for cell, answer in refused:
+            if answer.detail not in refusals.values() and len(refusals) < _MOST_REFUSALS:
+                refusals[cell.name] = answer.detail
         return Surveyed.model_validate(
             {"operator": first.operator.name, "backward": first.backward, "cells": cells, "unreached": unreached}
+            | {"refusals": refusals}
         )
 
 

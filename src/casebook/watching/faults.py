@@ -98,6 +98,7 @@ class Fault:
     values: str = "random"  # what shows it: "random", "constant" or "saved"
     saved: str | None = None  # the script's tensors, on the stack's machine, unless they are large and not needed
     replaced_by_script: bool = False  # the call is of a function that the script put in the place of torch's
+    spoils: bool = False  # it left NaN or huge numbers, on which later calls may go wrong
     said: str = ""  # an error's full text, or what a dying process printed
     graph: Graph | None = None  # for a fault in compiled code; `recipe` is then of the graph's inputs
     collective: CollectiveCall | None = None  # for a fault in a collective, which has no `recipe`

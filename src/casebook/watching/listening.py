@@ -1,26 +1,30 @@
 """Gathers what the watch in one process tells, and works out how that process ended."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal, TextIO, cast
 
 from casebook.stack import Outcome
 from casebook.terminal import progress
 from casebook.watching.faults import Fault, FaultKind
-from casebook.worker.hunt.messages import Limits, Note, Tally
+from casebook.worker.errors import spell_death
+from casebook.worker.hunt.messages import Cause, Limits, Note, Place, Recipe, Tally
 from casebook.worker.hunt.scratch import LastWords
 
-# What the device or its libraries raise, as against a complaint about the caller's arguments or a want of memory.
-DEVICE_WORDS = r"(HIP|CUDA|cuDNN|MIOpen|rocBLAS|hipBLASLt) [Ee]rror|hipError|miopenStatus|_STATUS_[A-Z]|rocblas_status"
-DEVICE_ERROR = re.compile(
-    rf"(?s)(?!.*(out of memory|ALLOC_FAILED|device-side assert|invalid device ordinal)).*({DEVICE_WORDS})"
-)
+_SURFACED = "The error surfaced here. A GPU works behind the script, so an earlier call may have caused it."
 
 Ending = Literal["finished", "failed", "died", "timed out", "stopped", "interrupted"]
 
 
 def _no_calls() -> Tally:
-    return Tally(calls=0, checked=0, distinct=0, distinct_checked=0, checking_seconds=0.0, unchecked=[], rough=[])
+    counts = Tally(calls=0, checked=0, distinct=0, distinct_checked=0, distinct_checkable=0)
+    return counts | Tally(checking_seconds=0.0, unchecked=[], rough=[])
+
+
+@dataclass(frozen=True)
+class UnjudgedCall:
+    recipe: Recipe
+    place: Place
+    cause: Cause
 
 
 @dataclass
@@ -32,6 +36,9 @@ class Watched:
     tally: Tally = field(default_factory=_no_calls)
     last_call: Note | None = None  # the operator in which it failed, died or hung
     location: str | None = None  # the script's line that raised
+    error: str = ""  # what it raised
+    out_of_memory: bool = False  # it ended for lack of memory
+    unjudged: list[UnjudgedCall] = field(default_factory=list)  # each distinct call of an operator with no verdict
     ranks: dict[int, "Watched"] = field(default_factory=dict)  # under torchrun; the rest then sums them up
 
 
@@ -59,15 +66,27 @@ class Listener:
             fault = Fault(note["name"], kind, verdict["summary"], note["place"], note.get("recipe"), verdict=verdict)
             fault.replaced_by_script = note.get("replaced", False)
             fault.graph, fault.collective = note.get("graph"), note.get("collective")
-            watched.faults.append(fault)
-            progress(f"Found{'' if self._rank is None else f' on rank {self._rank}'}: {fault.headline}.")
+            fault.spoils = verdict.get("spoils", False)
+            self._found(fault)
+        if error := note.get("raised"):
+            recipe = self._groups.get(note.get("raised_in", 0), {}).get("recipe")
+            fault = Fault(note["name"], "error", error.splitlines()[0], note["place"], recipe, said=error)
+            fault.remarks += [] if recipe else [_SURFACED]
+            self._found(fault)
+        for number, cause in note.get("unjudged", ()):
+            if "recipe" in (first := self._groups.get(number, {})):
+                watched.unjudged.append(UnjudgedCall(first["recipe"], first["place"], cause))
         if "values" in note:
             fault = next(fault for fault in reversed(watched.faults) if fault.name == note["name"])
             fault.values, fault.saved = note["values"], note["saved"]
         if "end" in note:
             self.outcome = Outcome("ok", note["end"])
         if "death" in note and not self.outcome:
-            self.outcome = Outcome("crashed", detail=note["death"])
+            self.outcome = Outcome("crashed", detail=spell_death(note["death"]), exit_status=note["death"])
+
+    def _found(self, fault: Fault) -> None:
+        self.watched.faults.append(fault)
+        progress(f"Found{'' if self._rank is None else f' on rank {self._rank}'}: {fault.headline}.")
 
     def _print(self, text: str) -> None:
         self._tail = (self._tail + text)[-20_000:]
@@ -80,11 +99,13 @@ class Listener:
         where = f"{'in' if running > 0 else 'after'} {_spell(call)}" if call else "before any operator ran"
         if checking in self._groups:
             where = f"while {_spell(self._groups[checking])} was being checked"
-        quiet_exit = re.fullmatch(r"the worker ended with status (\d+)", outcome.detail)
-        status = int(quiet_exit[1]) if quiet_exit and running <= 0 else outcome.get("exit_status")
+        left_quietly = outcome.exit_status in range(256) and running <= 0  # as by os._exit
+        status = outcome.exit_status if left_quietly else outcome.get("exit_status")
 
         self.watched.last_call = self._groups.get(outcome.get("raised_in")) if outcome.finished else call
         self.watched.location = outcome.get("location")
+        self.watched.error = outcome.get("error", "")
+        self.watched.out_of_memory = outcome.status == "out of memory" or outcome.get("error_kind") == "memory"
 
         if self.stopped == "interrupted":
             self._end("interrupted", f"Ctrl-C stopped the script {where}.")
@@ -95,8 +116,9 @@ class Listener:
         elif self.stopped or outcome.status == "timed out":
             account = f"The script had not ended after {limits['seconds']:g} s, and was stopped {where}."
             self._end("timed out", f"{account} Raise --timeout to watch it for longer.")
-        elif outcome.get("error"):
-            self._conclude_error(outcome)
+        elif self.watched.error:
+            line = f" at {self.watched.location}" if self.watched.location else ""
+            self._end("failed", f"The script failed{line}: {self.watched.error.splitlines()[0]}")
         elif status:
             self._end("failed", f"The script ended with exit status {status}.")
         elif status is None and outcome.status in ("crashed", "out of memory"):
@@ -104,24 +126,15 @@ class Listener:
             # A GPU works behind the script, so its fault may strike after the call has returned.
             late = call and "recipe" in call and call["recipe"]["device"] != "cpu"
             if call and outcome.status == "crashed" and not checking and (running > 0 or late):
-                self._blame(call, "crash", outcome.detail, self._tail.partition("Fatal Python error")[0][-2000:])
+                said = self._tail.partition("Fatal Python error")[0][-2000:]
+                crash = Fault(call["name"], "crash", outcome.detail, call["place"], call.get("recipe"), said=said)
+                self.watched.faults.append(crash)
         elif status is None:
             self._end("died", f"The script could not be watched to its end: {outcome.reason}.")
         return self.watched
 
-    def _conclude_error(self, outcome: Outcome) -> None:
-        line = f" at {outcome.get('location')}" if outcome.get("location") else ""
-        error = outcome.get("error").splitlines()[0]
-        raised = None if error.startswith("Unsupported: ") else self._groups.get(outcome.get("raised_in"))
-        if raised and DEVICE_ERROR.match(outcome.get("error")):
-            self._blame(raised, "error", error, outcome.get("error"))
-        self._end("failed", f"The script failed{line}: {error}")
-
     def _end(self, ending: Ending, account: str) -> None:
         self.watched.ending, self.watched.account = ending, account
-
-    def _blame(self, call: Note, kind: FaultKind, summary: str, said: str) -> None:
-        self.watched.faults.append(Fault(call["name"], kind, summary, call["place"], call.get("recipe"), said=said))
 
 
 def _spell(call: Note) -> str:

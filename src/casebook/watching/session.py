@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,14 +14,14 @@ from casebook.stack import Outcome, Stack, inspect_stack
 from casebook.stack.link import Link
 from casebook.terminal import progress
 from casebook.watching.launch import Launch
-from casebook.watching.listening import DEVICE_ERROR, DEVICE_WORDS, Listener, Watched
+from casebook.watching.listening import Listener, Watched
 from casebook.watching.ranks import sum_up
 from casebook.watching.script import files_to_send
 from casebook.worker.hunt.messages import Limits, Measure, Note, Program, Readings
 from casebook.worker.hunt.scratch import LastWords, close_session, last_words, open_session
 from casebook.worker.hunt.session import measure_script, watch_script
 
-__all__ = ["DEVICE_ERROR", "DEVICE_WORDS", "ScriptStopped", "Session", "Watched", "script_stack"]
+__all__ = ["ScriptStopped", "Session", "Watched", "script_stack"]
 
 # Once it has found one fault, a hunt gives the script this long to show another.
 SECONDS_AFTER_FAULT = 20.0
@@ -111,7 +112,7 @@ class Session:
         ranks = {}
         for rank, listener in listeners.items():
             if rank is not None:
-                if not listener.outcome or listener.outcome.detail == "killed by SIGTERM":
+                if not listener.outcome or listener.outcome.exit_status == -signal.SIGTERM:
                     listener.stopped = worker.stopped or ("by torchrun" if outcome.get("exit_status") else "")
                 ranks[rank] = listener.conclude(listener.outcome or outcome, self._last_words(listener, rank), limits)
         watched = worker.conclude(outcome, self._last_words(worker, None), limits)

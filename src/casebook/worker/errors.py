@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from typing import Iterator, Literal
 
 # A "refusal" is any error that leaves the stack sound, whether it is the caller's mistake or a call that is declined.
@@ -18,10 +19,8 @@ _SIGNS: tuple[tuple[ErrorKind, str], ...] = (
     ("memory", r"Resource_?Exhausted|OOM when allocating"),
     ("refusal", rf"(?:{_LIBRARY})_?(?:status_?)?(?:not_?supported|not_?implemented|UnsupportedOp)"),
     ("refusal", r"device-side assert triggered|invalid device ordinal|no (?:ROCm|CUDA)-capable device"),
-    (
-        "refusal",
-        r"when stream is capturing|previous error during capture|ncclInvalid(?:Usage|Argument)|ncclRemoteError",
-    ),
+    ("refusal", r"when stream is capturing|previous error during capture"),
+    ("refusal", r"ncclInvalid(?:Usage|Argument)|ncclRemoteError"),
     ("library", rf"\b(?:{_LIBRARY})(?:\(HIP\))?:? error\b|\b(?:{_LIBRARY})_?status_?(?!_?success)[a-z]"),
     ("library", rf"when calling `\s*(?:{_LIBRARY})|\b(?:cu|hip)fft_(?:\w+_(?:failed|error)|invalid_\w+)|rtc_error"),
     ("library", r"No suitable algorithm was found|unable to find (?:an engine|a valid cuDNN algorithm)"),
@@ -39,14 +38,24 @@ def classify_error(text: str) -> ErrorKind:
 
 def classify_exception(error: BaseException) -> ErrorKind:
     """The gravest kind among an exception and those that led to it."""
-    return min((classify_error(spell_error(link)) for link in _chain(error)), key=_GRAVEST_FIRST.index)
+    return min((classify_error(spell_error(link)) for link in error_chain(error)), key=_GRAVEST_FIRST.index)
 
 
 def spell_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:2000]
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def spell_death(status: int | None) -> str:
+    """How a process ended, from its exit status, which is negative for a signal."""
+    if status is not None and status < 0:
+        names = {int(known): known.name for known in signal.Signals}
+        return f"killed by {names.get(-status, f'signal {-status}')}"
+    code = f"0x{status:08X}" if status and status > 255 else status  # Windows gives an NTSTATUS
+    return f"the worker ended with status {code}"
+
+
+def error_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception, then the one that led to it, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

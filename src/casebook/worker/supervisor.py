@@ -20,6 +20,7 @@ from importlib.util import find_spec
 from typing import IO, Any
 
 from casebook.worker import bootstrap, emulators, privacy, probe, tensorflow_paths, wire
+from casebook.worker.errors import spell_death
 
 _PR_SET_PDEATHSIG = 1
 _STDERR_KEPT = 6000
@@ -232,14 +233,6 @@ def _death(status: int | None, kills_before: int) -> dict[str, Any]:
     if status == -9 and _out_of_memory_kills() > kills_before:
         return {"status": "out of memory", "detail": "the system killed the worker for want of memory"}
     return {"status": "crashed", "detail": spell_death(status), "exit_status": status}
-
-
-def spell_death(status: int | None) -> str:
-    if status is not None and status < 0:
-        names = {int(known): known.name for known in signal.Signals}
-        return f"killed by {names.get(-status, f'signal {-status}')}"
-    code = f"0x{status:08X}" if status and status > 255 else status  # Windows gives an NTSTATUS
-    return f"the worker ended with status {code}"
 
 
 def serve(sources: dict[str, str]) -> None:

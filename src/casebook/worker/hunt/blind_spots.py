@@ -65,7 +65,7 @@ class BlindSpots:
         if _has_child_with_torch():
             self._calls["child processes", "they load torch, and only the ranks of torchrun are followed"] += 0
         self._calls.update({(name, _UNSEEN): 0 for name in _OTHER_FRAMEWORKS if name in sys.modules})
-        return [{"op": op, "reason": reason, "calls": calls} for (op, reason), calls in list(self._calls.items())]
+        return [unseen(op, reason, calls) for (op, reason), calls in list(self._calls.items())]
 
     def _notice_packages(self, module: Any) -> None:
         model = getattr(module, "AOTICompiledModel", None)
@@ -86,6 +86,10 @@ class BlindSpots:
             return original(*args, **kwargs)
 
         setattr(holder, method, noticed)
+
+
+def unseen(op: str, reason: str, calls: int = 0) -> UncheckedOperator:
+    return {"op": op, "cause": "out of sight", "reason": reason, "calls": calls, "opaque": True}
 
 
 def _torchscript(function: Any, *_: Any) -> str:

@@ -10,6 +10,9 @@ from typing import Any, Callable, Dict, Iterator
 
 import torch
 
+from casebook.worker.errors import classify_exception, spell_error
+from casebook.worker.hunt.messages import Cause
+
 Outputs = Dict[str, Any]  # tensors, each under the expression that names it, such as "result[0]"
 # Batch norm updates these, though its schema does not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -17,6 +20,22 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 class Uncheckable(Exception):
     """Says why a call cannot be judged."""
+
+    def __init__(self, reason: str, cause: Cause = "no reference") -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+    @classmethod
+    def from_error(cls, error: Exception, in_reference: bool = True) -> Uncheckable:
+        """For whatever was raised while a call was being judged."""
+        if isinstance(error, Uncheckable):
+            return error
+        kind, said = classify_exception(error), spell_error(error).splitlines()[0][:100]
+        if kind == "memory":
+            return cls("there is no memory for its reference", "no memory")
+        if kind == "refusal" and in_reference:
+            return cls(f"it has no float64 reference ({said})")
+        return cls(f"checking it failed ({said})", "check failed")
 
 
 class Call:

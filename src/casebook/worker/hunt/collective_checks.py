@@ -91,7 +91,7 @@ class CollectiveChecker:
         collective, c10d = Collective(operator, args, kwargs), torch.distributed.distributed_c10d
         require_plain(collective.tensors)
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise Uncheckable("a CUDA graph was recording it")
+            raise Uncheckable("a CUDA graph was recording it", "out of sight")
         if getattr(c10d._world, "pg_coalesce_state", None):
             raise Uncheckable("it was put off, to be sent along with others")
         ranks = torch.distributed.get_process_group_ranks(collective.group)
@@ -99,6 +99,7 @@ class CollectiveChecker:
         self._counts[series] += 1
         count = self._counts[series]
         if count > _FIRST_CALLS[collective.elements > _STRETCH] and count & (count - 1):
+            group.leave_unjudged("in part", "only a sample of the collectives of one kind and size is judged")
             return None
         self._withdraw_what_was_read()
         store, exchange = c10d._get_default_store(), _Exchange(collective, f"{series}/{count}")
@@ -201,4 +202,4 @@ def _wait_for(boxed: Any, collective: Collective) -> None:
         if work.is_completed():
             work.wait()
             return
-    raise Uncheckable(f"it failed, or had not ended after {_WAIT_SECONDS} s")
+    raise Uncheckable(f"it failed, or had not ended after {_WAIT_SECONDS} s", "check failed")

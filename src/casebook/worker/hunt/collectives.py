@@ -100,7 +100,7 @@ def compare(got: Any, terms: list[Any], reduction: str) -> tuple[Any, Any]:
         return terms[0], (as_bytes[0] != as_bytes[1]).any(1)
     if not got.is_floating_point():
         if reduction == "AVG":
-            raise Uncheckable("the average of integers has no one right answer")
+            raise Uncheckable("the average of integers has no one right answer", "no one answer")
         expected = functools.reduce(_COMBINE[reduction], terms)
         return expected, got != expected
     wide, number = [term.double() for term in terms], torch.finfo(got.dtype)

@@ -131,6 +131,7 @@ class Grade:
             is_rounding = self._is_lost_precision(scatters) and not in_float64_too
             verdict["kind"] = "lost precision" if is_rounding else "wrong result"
             verdict["summary"] = self._how_wrong() + self._where_wrong()
+            verdict["spoils"] = self._error >= 10 or any(map(self._counts.get, ("nan", "infinite", "unwritten")))
             verdict["spoilt_inputs"] = self._inputs_overflowed() and not self._counts["lost"]
         verdict.update(self._about_worst)
         verdict.update(self._sketch.pictures() if self._sketch else {})

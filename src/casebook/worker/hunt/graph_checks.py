@@ -30,6 +30,7 @@ from casebook.worker.hunt.messages import FAULTS, Place, Recipe, Verdict
 from casebook.worker.hunt.recipe import describe
 from casebook.worker.hunt.reference import require_plain
 from casebook.worker.hunt.sampling import Group, Sampler
+from casebook.worker.hunt.settings import Settings
 
 _CUDA_GRAPHS = "triton.cudagraphs"
 _IN_ITS_PLACE = "so the same graph was compiled again {}, and checked in its place"
@@ -41,7 +42,7 @@ def watch_graph(sampler: Sampler, folder: str, module: Any, backend: Any, compil
     return _WatchedGraph(sampler, folder, module, backend, compile).run
 
 
-def recipe_for(name: str, inputs: dict[str, Any], settings: dict[str, str]) -> Recipe:
+def recipe_for(name: str, inputs: dict[str, Any], settings: Settings) -> Recipe:
     with unobserved():
         return {**describe(Call("torch.compile", (), inputs), settings), "name": name, "family": name}
 
@@ -64,7 +65,7 @@ class _WatchedGraph:
             raise
         except Exception as error:
             self._obstacle = f"a copy of it could not be compiled ({type(error).__name__})"
-        self._compiled = compile(module)
+        self._compiled = sampler.reporting_errors(self._name, compile)(module)
 
     def _make_twin(self, backend: Any, compile: Callable[[Any], Any]) -> None:
         from torch._inductor import config
@@ -146,10 +147,8 @@ class _WatchedGraph:
                 verdict = judge_outputs(outputs, self._graph, call, set())
             else:
                 verdict = judge_compiled(self._twin or self._compiled, self._graph, call)
-        except Uncheckable:
-            raise
         except Exception as error:
-            raise _no_reference(error) from None
+            raise Uncheckable.from_error(error) from None
         group.checked += 1
         if verdict["kind"] in FAULTS:
             self._found(group, call, verdict)
@@ -167,12 +166,6 @@ class _WatchedGraph:
         with unobserved():
             torch.save([list(call.inputs), list(call.needs_gradient)], path)
         sampler.tell({"name": group.name, "values": "saved", "saved": path})
-
-
-def _no_reference(error: Exception) -> Uncheckable:
-    if "memory" in str(error).lower():
-        return Uncheckable("there is no memory for its reference")
-    return Uncheckable(f"it has no float64 reference ({f'{type(error).__name__}: {error}'.splitlines()[0][:100]})")
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ def judge_outputs(got: Outputs, graph: Callable[..., Any], call: GraphCall, draw
     plain_run = PlainRun()
     plain = _without_untouched_inputs(run_graph(graph, call, plain_run), got, call)
     if plain_run.draws != draws:
-        raise Uncheckable(RANDOM)
+        raise Uncheckable(RANDOM, "random")
     tensors = [value for value in call.inputs if isinstance(value, torch.Tensor)]
     plain_run.types.update(tensor.dtype for tensor in tensors if tensor.dim())
     narrowest = narrowest_type(plain_run.types)
@@ -76,7 +76,7 @@ def _require_room(plain_run: PlainRun, tensors: list[Any], call: GraphCall, narr
     inputs = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     needed = (inputs + (plain_run.bytes // 2 if call.cotangents else 0)) * 64 // torch.finfo(narrowest).bits
     if not any(tensor.is_cuda for tensor in tensors) and needed > free_bytes(torch.device("cpu")):
-        raise Uncheckable("there is no memory for its reference")
+        raise Uncheckable("there is no memory for its reference", "no memory")
 
 
 class _Check:
@@ -119,6 +119,7 @@ class _Check:
             return self._verdict(worst, "")
         verdict = self._verdict(min(worst, 1e30), self._how_wrong(ratio))
         verdict["rtol"], verdict["atol"] = 0.0, float(bound.reshape(-1)[ratio.reshape(-1).argmax()])
+        verdict["spoils"] = not math.isfinite(worst)
         verdict["plain_is_right"] = self._by_plain[0] <= HEADROOM * self._by_nudges[0] + relative * float(size.max())
         return verdict
 

@@ -26,7 +26,7 @@ from casebook.worker.hunt.graph_source import (
     runnable,
 )
 from casebook.worker.hunt.messages import FAULTS, Graph, NarrowedGraph, Recipe, Verdict
-from casebook.worker.hunt.recipe import current_settings
+from casebook.worker.hunt.settings import Settings
 from casebook.worker.hunt.source import setting_lines
 
 _OTHER_BACKEND = "aot_eager"  # it traces as Inductor does, and then runs plain operators
@@ -40,7 +40,7 @@ class _Failure(NamedTuple):
 
 
 def narrow(graph: Graph, recipe: Recipe, saved: str, seconds: float) -> NarrowedGraph:
-    deadline, settings = time.monotonic() + seconds, current_settings()
+    deadline, settings = time.monotonic() + seconds, Settings()
     exec("\n".join(setting_lines(recipe)), {"torch": torch})
     parts = _Parts(graph, *torch.load(saved))
     chosen = [step["name"] for step in graph["steps"] if parts.can_stand_alone(step["name"])]
@@ -57,7 +57,7 @@ def narrow(graph: Graph, recipe: Recipe, saved: str, seconds: float) -> Narrowed
     return {**_handed_over(failure, settings), "is_smallest": time.monotonic() < deadline}
 
 
-def _handed_over(failure: _Failure, settings: dict[str, str]) -> NarrowedGraph:
+def _handed_over(failure: _Failure, settings: Settings) -> NarrowedGraph:
     graph = failure.graph
     name = graph_name((step["op"] for step in graph["steps"]), graph["backward"])
     recipe = recipe_for(name, dict(zip(graph["inputs"], failure.inputs)), settings)

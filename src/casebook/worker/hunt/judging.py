@@ -42,7 +42,7 @@ def before_running(call: Call) -> Call:
         size = tensor.numel() * tensor.element_size()
         if size > 2**26 and size * 4 > free_bytes(tensor.device):
             if size * 2 > free_bytes(_CPU):
-                raise Uncheckable("there is no memory for a copy of what it overwrites")
+                raise Uncheckable("there is no memory for a copy of what it overwrites", "no memory")
             return tensor.detach().to("cpu", copy=True)
         return tensor.detach().clone().to(tensor.device)  # on the emulator, an unobserved copy is the CPU's
 
@@ -63,12 +63,12 @@ def judge(
             raise Uncheckable("it drops nothing")
         call, outputs = call.replace({"mask": outputs["result[1]"]}), {"result[0]": outputs["result[0]"]}
     if call.family == "topk" and not call.get("sorted"):
-        raise Uncheckable("it has more than one right answer")
+        raise Uncheckable("it has more than one right answer", "no one answer")
     if re.fullmatch(ATTENTION, call.family) and "backward" not in call.family:
         outputs = _with_comparable_logsumexp(call, outputs)
     cutter, allowed = Cutter(call, outputs), allowances or allowances_for(call, outputs)
     if cutter.axes.group in (1, 2):
-        raise Uncheckable("it normalises so few values that little but rounding is left")
+        raise Uncheckable("it normalises so few values that little but rounding is left", "no one answer")
 
     def compare(device: Any, pieces: list[Piece]) -> Grade:
         return Comparison(call, outputs, allowed, device, pictures).worst_grade(pieces)
@@ -76,9 +76,9 @@ def judge(
     gpu = _gpu_for_reference(call, outputs) if cutter.elements > _MOST_FOR_THE_CPU else None
     grade = (gpu and _grade_on_gpu(gpu, cutter, compare)) or compare(_CPU, cutter.pieces_for(_CPU))
     if grade.is_wrong and writes_twice(call):
-        raise Uncheckable("it writes to one place twice, so either value may end up there")
+        raise Uncheckable("it writes to one place twice, so either value may end up there", "no one answer")
     if not grade.is_wrong and grade.astray > _MOST_ASTRAY and (reason := why_left_open(call.family)):
-        raise Uncheckable(reason)
+        raise Uncheckable(reason, "no one answer")
     about_reference: Verdict = {}
     # A slip in the CPU's float64 kernel would clear that same kernel, and blame a right one on another device.
     if (grade.is_wrong and not formula_for(call.family)) or _reference_runs_same_kernel(call, outputs):

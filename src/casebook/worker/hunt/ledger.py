@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from casebook.worker.emulators import own_emulator, take_activity
+from casebook.worker.hunt.call import Uncheckable
 from casebook.worker.hunt.messages import OperatorCounts
-
-ON_CPU = "it ran on the CPU, not on AMD's kernels"
 
 
 class Ledger:
@@ -17,17 +16,17 @@ class Ledger:
         self._on_cpu: Counter[str] = Counter()
         self.lacks: dict[str, None] = {}
 
-    def enter(self) -> str:
+    def enter(self) -> Uncheckable | None:
         """Count what has run since the last entry. Returns why that work cannot be judged, or nothing."""
         if not (activity := take_activity()):
-            return ""
+            return None
         for operator, libraries in activity["on_amd"].items():
             self._on_amd.update({(operator, library): calls for library, calls in libraries.items()})
         self._on_cpu.update(activity["on_cpu"])
         self.lacks.update(dict.fromkeys(activity["lacks"]))
         if activity["lacks"]:
-            return f"the emulator lacks {', '.join(activity['lacks'])}"
-        return "" if activity["on_amd"] else ON_CPU
+            return Uncheckable(f"the emulator lacks {', '.join(activity['lacks'])}", "emulator lacks")
+        return None if activity["on_amd"] else Uncheckable("it ran on the CPU, not on AMD's kernels", "on the CPU")
 
     def skip(self) -> None:
         take_activity()

@@ -4,9 +4,27 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypedDict
 
+from casebook.worker.errors import ErrorKind
+
 VerdictKind = Literal["right", "rough", "lost precision", "wrong result"]
 Witness = Literal["decomposition", "finite differences", "definition"]
 FAULTS = ("wrong result", "lost precision")
+# Why a call has no verdict, or only part of one.
+Cause = Literal[
+    "random",
+    "no one answer",
+    "no reference",
+    "raised",
+    "on the CPU",  # which stood in for AMD's kernels, on the emulator
+    "out of sight",  # it passes through no operator of the watched process
+    "in part",  # it was judged, but not all of it
+    "no memory",
+    "emulator lacks",
+    "after a fault",
+    "check failed",
+]
+# A call with any other cause could have been judged.
+BEYOND_JUDGING: tuple[Cause, ...] = ("random", "no one answer", "no reference", "raised", "on the CPU", "out of sight")
 
 
 class Verdict(TypedDict, total=False):
@@ -21,6 +39,7 @@ class Verdict(TypedDict, total=False):
     same_kernel: bool  # the reference ran the kernel that it judged, in float64
     witness: Witness  # what showed that kernel to be wrong in float64 too, and made the reference in its place
     spoilt_inputs: bool  # where values are wrong: an input held NaN, infinity or a huge number
+    spoils: bool  # where values are wrong: it left such numbers itself
     plain_is_right: bool  # for a compiled graph that is wrong: it is right when it is not compiled
     # Where values are wrong: the worst few as (place, right value, bound), and the bound as torch.isclose takes it.
     spots: list[tuple[list[int], float, float]]
@@ -220,8 +239,10 @@ class Readings(TypedDict, total=False):
 
 class UncheckedOperator(TypedDict):
     op: str
+    cause: Cause
     reason: str
     calls: int  # zero if they were not counted
+    opaque: bool  # it is no single operator, so it may stand for any amount of work
 
 
 class RoughOperator(TypedDict, total=False):
@@ -244,6 +265,7 @@ class Tally(TypedDict, total=False):
     checked: int
     distinct: int
     distinct_checked: int
+    distinct_checkable: int  # those that were judged, or could have been
     checking_seconds: float
     used_gpu: bool
     unchecked: list[UncheckedOperator]
@@ -260,6 +282,7 @@ class ScriptEnd(TypedDict, total=False):
     skip: str  # why it could not be watched
     exit_status: int
     error: str  # what it raised
+    error_kind: ErrorKind
     location: str | None  # the user's line that raised it
     raised_in: int | None  # the group of the call that raised it
 
@@ -276,15 +299,19 @@ class Note(TypedDict, total=False):
     replaced: bool  # whether the script put its own function in the place of torch's
     graph: Graph
     collective: CollectiveCall
+    # An error of the device or a library, whether or not the script catches it:
+    raised: str
+    raised_in: int  # the group of the call; absent where it surfaced outside any operator
     # What shows the fault of that name, and where the script's tensors are if only they do:
     values: str
     saved: str | None
     # Progress:
     tally: Tally
+    unjudged: list[tuple[int, Cause]]  # at the end, the groups of which no call has a verdict
     output: str
     read: int  # how many bytes of output have been passed on
     stopped: Literal["after a fault", "timed out"]
     # Under torchrun:
     rank: int  # whose note this is
     end: ScriptEnd
-    death: str  # how a rank's process ended, if it told of no end
+    death: int  # the exit status of a rank that told of no end

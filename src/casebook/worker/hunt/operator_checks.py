@@ -30,6 +30,7 @@ class _Part(NamedTuple):
     index_in_lists: int | None
     call: Call
     before: Call  # with its inputs as they were before it ran
+    without_dropout: bool  # it is run again so, and judged in the place of the script's
 
 
 class OperatorChecker:
@@ -43,27 +44,27 @@ class OperatorChecker:
         note: Note = {}
         try:
             if not group.name.startswith(("aten.", "torch.")):
-                raise Uncheckable("it is not one of ATen's operators, so it has no reference")
+                raise Uncheckable("it is not one of ATen's operators, so it has no reference", "out of sight")
             with unobserved():
                 parts = _parts(Call(group.name, args, kwargs))
                 call = parts[-1][1]
                 require_plain(tensor for _, tensor in call.tensors())
                 if not group.told:
                     note["recipe"] = describe(call, self._sampler.settings)
-                if call.get("dropout_p"):  # attention is too important to leave out
+                if drops := bool(call.get("dropout_p")):  # attention is too important to leave out
                     group.caveat, call = _CHECKED_WITHOUT_DROPOUT, call.replace({"dropout_p": 0.0})
                     parts = [(None, call)]
                 require_checkable(call)
                 if not self._sampler.wants(group.name):
                     return []
-                return [_Part(index, part, before_running(part)) for index, part in parts]
+                return [_Part(index, part, before_running(part), drops) for index, part in parts]
         finally:
             self._sampler.introduce(group, note)
 
     def check(self, group: Group, prepared: list[_Part], result: Any) -> None:
         with self._one_at_a_time:
-            for index, call, before in prepared if self._sampler.wants(group.name) else ():
-                if group.caveat == _CHECKED_WITHOUT_DROPOUT:
+            for index, call, before, without_dropout in prepared if self._sampler.wants(group.name) else ():
+                if without_dropout:
                     with own_random_numbers():
                         outputs = call.run()
                 else:

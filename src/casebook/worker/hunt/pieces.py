@@ -49,7 +49,7 @@ class Cutter:
             pieces = [Piece(axis, start, min(step, size - start)) for start in range(0, size, step)]
             held = max(uncut, self.elements * step // size)
         if held > limit and held * _BYTES_PER_ELEMENT > free_bytes(device):
-            raise Uncheckable("it is too large to check whole, and cannot be cut into pieces")
+            raise Uncheckable("it is too large to check whole, and cannot be cut into pieces", "no memory")
         return pieces
 
     def axis_for_spot_checks(self) -> str:

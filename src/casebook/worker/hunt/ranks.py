@@ -46,7 +46,7 @@ def launch(folder: str, program: Program, limits: Limits) -> ScriptEnd:
             run.run(run.parse_args(sys.argv[1:]))
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
-                tell({"rank": rank, "death": _spell_death(failure.exitcode)})
+                tell({"rank": rank, "death": failure.exitcode})
             ending = {"exit_status": 1}
         except SystemExit:
             ending = {"exit_status": 2, "error": "torchrun does not take these options"}
@@ -55,15 +55,6 @@ def launch(folder: str, program: Program, limits: Limits) -> ScriptEnd:
             ending = {"exit_status": 1, "error": f"torchrun raised {type(error).__name__}: {error}"[:2000]}
     relay.pulse()
     return ending
-
-
-def _spell_death(status: int) -> str:
-    names = {-int(known): known.name for known in signal.Signals}
-    return (
-        f"killed by {names.get(status, f'signal {-status}')}"
-        if status < 0
-        else f"the worker ended with status {status}"
-    )
 
 
 class _Relay:
@@ -83,7 +74,7 @@ class _Relay:
         return {}, self._first_fault_at
 
     def _pass_on(self, note: Note) -> None:
-        if "fault" in note:
+        if "fault" in note or "raised" in note:
             self._first_fault_at = self._first_fault_at or time.monotonic()
         self._tell(note)
 

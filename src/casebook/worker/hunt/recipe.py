@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import keyword
 import math
-import operator
-import os
 import re
 import statistics
 from typing import Any
@@ -18,15 +15,9 @@ from casebook.worker.hunt.call import Call, Uncheckable, tensors_in
 from casebook.worker.hunt.casting import main_type
 from casebook.worker.hunt.messages import Argument, ForwardCall, Recipe, TensorSpec
 from casebook.worker.hunt.reference import formula_for, wide_settings
+from casebook.worker.hunt.settings import Settings
 
 _RESERVED = {"result", "expected", "error", "forward", "exact", "strided", "min", "max", "saved", "window", "wrong"}
-_FLAGS = [
-    *(f"cuda.matmul.allow_{name}" for name in ("tf32", "fp16_accumulation")),
-    *(f"cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
-    *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    *("mkldnn.enabled", "mkldnn.matmul.fp32_precision", "cuda.matmul.fp32_precision"),
-]
-_VARIABLES = re.compile(r"(HSA|HIP|ROCR|MIOPEN|ROCBLAS|HIPBLASLT|PYTORCH|TORCH_(BLAS|ROCM)|CUDA|CUBLAS|NVIDIA)_\w+")
 _SAMPLE = 4096
 
 # A backward operator's inputs must fit each other, so the forward operator makes some: its arguments and results.
@@ -70,20 +61,7 @@ _FORWARD = {
 }
 
 
-def current_settings() -> dict[str, str]:
-    """A line of Python for each setting that can change which kernel runs."""
-    lines = {
-        name: f"os.environ[{name!r}] = {value!r}" for name, value in os.environ.items() if _VARIABLES.fullmatch(name)
-    }
-    for flag in _FLAGS:
-        with contextlib.suppress(AttributeError, AssertionError, RuntimeError):  # not in this release
-            lines[flag] = f"torch.backends.{flag} = {operator.attrgetter(flag)(torch.backends)!r}"
-    lines["threads"] = f"torch.set_num_threads({torch.get_num_threads()})"
-    lines["determinism"] = f"torch.use_deterministic_algorithms({torch.are_deterministic_algorithms_enabled()})"
-    return lines
-
-
-def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
+def describe(call: Call, settings: Settings) -> Recipe:
     axes = axes_of(call)
     tensors = [tensor for _, tensor in call.tensors()]
     dtype = main_type(call)
@@ -114,7 +92,6 @@ def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
         arguments.append(entry)
 
     formula = formula_for(call.family)
-    settings = [line for name, line in current_settings().items() if first_settings.get(name) != line]
     return {
         "name": call.name,
         "family": call.family,
@@ -127,16 +104,9 @@ def describe(call: Call, first_settings: dict[str, str]) -> Recipe:
         "forward": _forward(call, arguments),
         "written": call.written,
         "formula": formula and formula.__name__,
-        "settings": settings + (_blas_library() if device.type == "cuda" else []),
+        "settings": settings.changed(on_gpu=device.type == "cuda"),
         "inference": torch.is_inference_mode_enabled(),
     }
-
-
-def _blas_library() -> list[str]:
-    chosen = getattr(torch.backends.cuda, "preferred_blas_library", lambda: "default")()
-    name = str(chosen).split(".")[-1].lower()
-    usual = name == "default" or (name == "cublas" and not torch.version.hip)
-    return [] if usual else [f"torch.backends.cuda.preferred_blas_library({name!r})"]
 
 
 def _forward(call: Call, arguments: list[Argument]) -> ForwardCall | None:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 import warnings
-from typing import IO, Any, Iterator, NamedTuple
+from typing import IO, Any, Iterator, NamedTuple, cast
 
 import torch
 
@@ -45,13 +45,13 @@ def verdict_on(call: Call, outputs: Outputs, pictures: bool = False) -> Verdict:
     try:
         connection = _second_python()
         wire.send(connection.requests.fileno(), request)
-        reply: Verdict = next(connection.replies)
+        reply = next(connection.replies)
     except (OSError, StopIteration):
         _second_python.cache_clear()
-        raise Uncheckable("the Python that makes references went away") from None
+        raise Uncheckable("the Python that makes references went away", "check failed") from None
     if "skip" in reply:
-        raise Uncheckable(reply["skip"])
-    return reply
+        raise Uncheckable(reply["skip"], reply["cause"])
+    return cast(Verdict, reply)
 
 
 def _judge(call: Call, outputs: Outputs, pictures: bool, allowances: dict[str, Allowance] | None = None) -> Verdict:
@@ -60,12 +60,8 @@ def _judge(call: Call, outputs: Outputs, pictures: bool, allowances: dict[str, A
             warnings.simplefilter("ignore")
             screened = None if pictures else _screened(call, outputs, allowances)
             return screened or judge(call, outputs, pictures, allowances)
-    except Uncheckable:
-        raise
     except Exception as error:
-        if isinstance(error, MemoryError) or "memory" in str(error):
-            raise Uncheckable("there is no memory for its reference") from None
-        raise Uncheckable(f"it has no float64 reference ({str(error).strip().splitlines()[0][:80]})") from None
+        raise Uncheckable.from_error(error) from None
 
 
 def _screened(call: Call, outputs: Outputs, allowances: dict[str, Allowance] | None) -> Verdict | None:
@@ -144,7 +140,7 @@ def _answer(requests: IO[bytes], replies: int) -> None:
             with torch.no_grad():
                 wire.send(replies, _judge(Call(name, args, kwargs), outputs, pictures, allowances))
         except Uncheckable as reason:
-            wire.send(replies, {"skip": str(reason)})
+            wire.send(replies, {"skip": str(reason), "cause": reason.cause})
 
 
 def _pack(value: Any) -> Any:

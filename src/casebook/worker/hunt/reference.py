@@ -46,16 +46,16 @@ def _is_random(call: Call) -> bool:
 
 def require_checkable(call: Call) -> None:
     if _is_random(call):
-        raise Uncheckable(RANDOM)
+        raise Uncheckable(RANDOM, "random")
     if _AMBIGUOUS.fullmatch(call.family):
-        raise Uncheckable("it has more than one right answer")
+        raise Uncheckable("it has more than one right answer", "no one answer")
     if _SCALING.fullmatch(call.family):
         raise Uncheckable("it has no float64 form")
     if re.fullmatch("(_cudnn|miopen)_rnn_backward", call.family) and call.get("mode") == 0:
-        raise Uncheckable("rounding decides which of its ReLUs are open, and only its workspace tells")
+        raise Uncheckable("rounding decides which of its ReLUs are open, and only its workspace tells", "no one answer")
     if "flash_attention" in call.family and "cpu" not in call.family and call.get("is_causal"):  # noqa: SIM102
         if call.arguments["query"].shape[2] != call.arguments["key"].shape[2]:
-            raise Uncheckable("kernels differ on where its causal mask lies")
+            raise Uncheckable("kernels differ on where its causal mask lies", "no one answer")
     require_plain([tensor for _, tensor in call.tensors()])
 
 

@@ -16,6 +16,7 @@ import traceback
 import types
 from typing import Any, NamedTuple
 
+from casebook.worker.errors import classify_exception
 from casebook.worker.hunt.messages import Program, ScriptEnd
 from casebook.worker.text import decode_python
 
@@ -101,7 +102,8 @@ def _explain(error: BaseException, script: Script) -> ScriptEnd:
     own = [frame.lineno for frame in frames if frame.filename == script.path] or [getattr(error, "lineno", None)]
     message = error.msg if isinstance(error, SyntaxError) else error
     location = f"{script.path.replace(script.folder + os.sep, '', 1)}:{own[-1]}" if own[-1] else None
-    return {"exit_status": 1, "error": f"{type(error).__name__}: {message}"[:2000], "location": location}
+    text = f"{type(error).__name__}: {message}"[:2000]
+    return {"exit_status": 1, "error": text, "error_kind": classify_exception(error), "location": location}
 
 
 def _finish(main: Any) -> None:

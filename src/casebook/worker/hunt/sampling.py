@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import os
 import threading
 import time
 from collections import Counter
@@ -10,12 +13,15 @@ from typing import Any, Callable, Protocol
 
 import torch
 
+from casebook.worker.emulators import is_unsupported
+from casebook.worker.errors import FAULTY_KINDS, classify_exception, error_chain, spell_error
 from casebook.worker.hunt.call import Uncheckable
+from casebook.worker.hunt.hooks import is_being_compiled
 from casebook.worker.hunt.ledger import Ledger
-from casebook.worker.hunt.messages import Note, Tally
+from casebook.worker.hunt.messages import BEYOND_JUDGING, Cause, Note, Tally
 from casebook.worker.hunt.places import Places
-from casebook.worker.hunt.recipe import current_settings
 from casebook.worker.hunt.reference import RANDOM
+from casebook.worker.hunt.settings import Settings
 
 # Every repeat of a call is checked until that has taken this long. Then repeats get a share of the script's time.
 _FREE_SECONDS = {False: 5.0, True: 1.5}  # by whether the call is on a GPU, whose time costs more
@@ -26,9 +32,9 @@ _Tensor = torch.Tensor
 
 
 class Group:
-    """All the calls of one operator with the same shapes, strides, types and options."""
+    """All the calls of one operator with the same shapes, strides, types, options and settings."""
 
-    __slots__ = ("calls", "caveat", "checked", "due", "name", "number", "reason", "seconds", "told")
+    __slots__ = ("calls", "cause", "caveat", "checked", "due", "name", "number", "reason", "seconds", "told")
 
     def __init__(self, number: int, name: str) -> None:
         self.number, self.name = number, name
@@ -36,8 +42,12 @@ class Group:
         self.due: float = 0  # the count of calls at which to look at it again
         self.seconds = 0.0
         self.told = False  # whether the book knows of it
-        self.reason = ""  # why it cannot be checked
+        self.cause: Cause | None = None  # why it cannot be checked
+        self.reason = ""  # the same in words
         self.caveat = ""  # what its checks leave out
+
+    def leave_unjudged(self, cause: Cause, reason: str) -> None:
+        self.cause, self.reason = cause, reason
 
 
 class Checker(Protocol):
@@ -63,7 +73,7 @@ class Sampler:
     def __init__(self, places: Places, running: Any, tell: Callable[[Note], None]) -> None:
         self._running, self.tell = running, tell
         self.places, self.ledger, self.thread = places, Ledger(), _ThreadState()
-        self.settings = current_settings()
+        self.settings = Settings()
         self._groups: dict[Any, Group] = {}
         self._numbers, self._calls = itertools.count(1), 0
         self._started, self._checking, self._checking_repeats = time.monotonic(), 0.0, 0.0
@@ -71,6 +81,9 @@ class Sampler:
         self.faulty: set[str] = set()
         self.first_fault_at: float | None = None
         self.raised: tuple[BaseException, int] | None = None
+        self._raisers: set[str] = set()  # the names of the calls whose errors were told
+        self._last_error: BaseException | None = None
+        self._is_device_lost, self._process = False, os.getpid()
 
     @property
     def is_checking(self) -> bool:
@@ -97,6 +110,7 @@ class Sampler:
             self.thread.is_new, self._threads = False, self._threads + 1
         if self._calls < _CALLS_WITH_FORWARD_LINES:
             self.places.note_forward()
+        identity = identity, self.settings.key()
         try:
             key: Any = (identity, _outline(args), _outline(kwargs.values()) if kwargs else None)
             group = self._groups.get(key)
@@ -111,7 +125,7 @@ class Sampler:
     def observe(self, group: Group, checker: Checker, function: Any, args: Any, kwargs: Any) -> Any:
         if self.is_due(group):
             return self.run_and_check(group, checker, function, args, kwargs)
-        self.thread.random_calls += group.reason == RANDOM
+        self.thread.random_calls += group.cause == "random"
         return self.run(group, function, args, kwargs)
 
     def wants(self, name: str) -> bool:
@@ -125,6 +139,8 @@ class Sampler:
         if not self.wants(group.name):
             group.due = float("inf")
             return False
+        if self.ledger.emulated:  # beside an emulated kernel, a check costs little
+            return True
         if self._checking_repeats < _FREE_SECONDS[torch.cuda.is_initialized()]:
             return True
         # Each group gets an equal part of the share, so the cheap ones are checked often and the slow ones seldom.
@@ -143,30 +159,65 @@ class Sampler:
             return function(*args, **kwargs)
         except Exception as error:
             self.raised = error, group.number
+            if not group.cause:
+                group.leave_unjudged("raised", "it raised an error")
+            self._report(error, group.name, {"raised_in": group.number})
             raise
         finally:
             self._running[0], thread.inside = last, outer
 
+    def reporting_errors(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with any error of the device or a library that surfaces in it told under `name`."""
+
+        @functools.wraps(function)
+        def reported(*args: Any, **kwargs: Any) -> Any:
+            if is_being_compiled():
+                return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if not (self.thread.paused or self.thread.inside) and os.getpid() == self._process:
+                    self._report(error, name, {})
+                raise
+
+        return reported
+
+    def _report(self, error: Exception, name: str, note: Note) -> None:
+        """Tell of an error of the device or a library at once, since the script may catch it."""
+        is_new = not (self._is_device_lost or any(link is self._last_error for link in error_chain(error)))
+        if not is_new or is_unsupported(error) or classify_exception(error) not in FAULTY_KINDS:
+            return
+        self._last_error = error
+        self.thread.faults += 1
+        if name not in self._raisers and len(self._raisers) < _MOST_FAULTS:
+            self._raisers.add(name)
+            self.tell({"name": name, "place": self.places.here(), "raised": spell_error(error), **note})
+            self.first_fault_at = self.first_fault_at or time.monotonic()
+        self._is_device_lost = True  # unless it still answers, every later call raises the same error
+        with contextlib.suppress(Exception):
+            _wait_for_device()
+            self._is_device_lost = False
+
     def run_and_check(self, group: Group, checker: Checker, function: Any, args: Any, kwargs: Any) -> Any:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            group.reason = "a CUDA graph was recording it"
+            group.leave_unjudged("out of sight", "a CUDA graph was recording it")
             return self.run(group, function, args, kwargs)
         prepared = self.attempt(group, checker.prepare, args, kwargs)
         thread = self.thread
         faults, random_calls = thread.faults, thread.random_calls
-        settings = current_settings() if self.ledger.emulated else None
         try:
-            result = self.run(group, _waited_for(function), args, kwargs)
+            with self.settings.ignoring_variables() if self.ledger.emulated else contextlib.nullcontext():
+                result = self.run(group, _waited_for(function), args, kwargs)
         finally:
             if off_kernels := self.ledger.enter():
-                group.reason, group.due = off_kernels, float("inf")
-        if settings:  # what the emulator sets as it loads a library is not the script's, and would misdirect a card
-            self.settings.update(current_settings().items() - settings.items())
+                group.leave_unjudged(off_kernels.cause, str(off_kernels))
         # Inside a function, an operator may have been random, or have been blamed already.
         drew = thread.random_calls != random_calls and not group.caveat
+        if drew:
+            group.leave_unjudged("random", RANDOM)
         if prepared and not off_kernels and not drew and thread.faults == faults:
             self.attempt(group, checker.check, prepared, result)
-        thread.random_calls += group.reason == RANDOM
+        thread.random_calls += group.cause == "random"
         return result
 
     def attempt(self, group: Group, step: Callable[..., Any], *arguments: Any) -> Any:
@@ -177,9 +228,10 @@ class Sampler:
         try:
             return step(group, *arguments)
         except Exception as error:
-            failed = f"checking it failed ({type(error).__name__}: {str(error).strip()[:80]})".splitlines()[0]
-            group.reason, group.due = str(error) if isinstance(error, Uncheckable) else failed, float("inf")
-            if "memory" in group.reason and torch.cuda.is_initialized():
+            why = Uncheckable.from_error(error, in_reference=False)
+            group.leave_unjudged(why.cause, str(why))
+            group.due = float("inf")
+            if why.cause == "no memory" and torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
             return None
         finally:
@@ -198,22 +250,39 @@ class Sampler:
 
     def tally(self) -> Tally:
         groups = list(self._groups.values())
-        unchecked: Counter[tuple[str, str]] = Counter()
+        unchecked: Counter[tuple[str, Cause, str]] = Counter()
         for group in groups:
-            if reason := group.caveat if group.checked else group.reason:
-                unchecked[group.name, reason] += group.calls
+            if group.caveat or not group.checked:
+                unchecked[(group.name, *self._gap_in(group))] += group.calls
         tally: Tally = {
             "calls": self._calls,
             "checked": sum(group.checked for group in groups),
             "distinct": len(groups),
             "distinct_checked": sum(bool(group.checked) for group in groups),
+            "distinct_checkable": sum(self._gap_in(group)[0] not in BEYOND_JUDGING for group in groups),
             "checking_seconds": round(self._checking, 2),
             "used_gpu": torch.cuda.is_initialized(),
-            "unchecked": [{"op": op, "reason": why, "calls": calls} for (op, why), calls in unchecked.most_common()],
+            "unchecked": [
+                {"op": op, "cause": cause, "reason": reason, "calls": calls, "opaque": not op.startswith("aten.")}
+                for (op, cause, reason), calls in unchecked.most_common()
+            ],
         }
         if self.ledger.emulated:
             tally["operators"], tally["lacks"] = self.ledger.operators(), list(self.ledger.lacks)
         return tally
+
+    def unjudged(self) -> list[tuple[int, Cause]]:
+        return [(group.number, self._gap_in(group)[0]) for group in list(self._groups.values()) if not group.checked]
+
+    def _gap_in(self, group: Group) -> tuple[Cause, str]:
+        """What a group's verdicts leave out, or why it has none."""
+        if group.checked:
+            return "in part", group.caveat
+        if group.cause:
+            return group.cause, group.reason
+        if self.faulty or self._raisers:
+            return "after a fault", "it came after a fault in it, or after five faults"
+        return "check failed", "the script ended before it was judged"
 
 
 def _outline(values: Any) -> tuple[Any, ...]:
@@ -234,8 +303,12 @@ def _waited_for(function: Any) -> Any:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
+        _wait_for_device()
         return result
 
     return run
+
+
+def _wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()

@@ -53,7 +53,7 @@ def watch_here(folder: str, program: Program, limits: Limits | None, send: Tell)
     with beating(folder, tell, pulse, limits), watch.beneath_script():
         ending, error = run_as_main(script)
     sampler.ledger.enter()
-    tell({"tally": watch.tally(final=True)})
+    tell({"tally": watch.tally(final=True), "unjudged": sampler.unjudged()})
     ending["raised_in"] = sampler.raised[1] if sampler.raised and sampler.raised[0] is error else None
     return ending
 

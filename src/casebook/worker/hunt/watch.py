@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from casebook.worker.emulators import own_emulator
 from casebook.worker.hunt.axes import has_rule
-from casebook.worker.hunt.blind_spots import BlindSpots
-from casebook.worker.hunt.call import family_of, tensors_in
+from casebook.worker.hunt.blind_spots import BlindSpots, unseen
+from casebook.worker.hunt.call import family_of, resolve, tensors_in
 from casebook.worker.hunt.collective_checks import CollectiveChecker
 from casebook.worker.hunt.graph_checks import watch_graph
 from casebook.worker.hunt.hooks import (
@@ -33,6 +33,11 @@ from casebook.worker.hunt.sampling import Group, Sampler
 
 _UNNOTICED = "the script replaced it, and only the operators that the replacement calls were checked"
 _BOOKKEEPING = ("prim.", "profiler.", "c10d.barrier", "c10d.monitored_barrier", "_c10d_functional.wait_tensor")
+# A device works behind the script, so its error may surface in one of these, outside any operator.
+_WAITS = (
+    *(f"torch.{holder}.synchronize" for holder in ("cuda", "cuda.Stream", "cuda.Event", "accelerator")),
+    *("torch.cuda.CUDAGraph.replay", "torch.distributed.Work.wait", "torch.autograd.backward", "torch.autograd.grad"),
+)
 
 
 class Watch(ScriptMode):
@@ -54,10 +59,20 @@ class Watch(ScriptMode):
         self._blind_spots.look_out()
         wrap_compiled_graphs(self, functools.partial(watch_graph, self.sampler, self._folder))
         follow_threads(self._beneath_thread)
+        self._follow_waits()
         with self._beneath_thread(), contextlib.ExitStack() as modes:
             if self._has_function_modes:
                 modes.enter_context(_AboveFunctionModes(self._watched))
             yield
+            if torch.cuda.is_initialized():  # an error of the last calls may not have surfaced yet
+                with contextlib.suppress(Exception):
+                    torch.cuda.synchronize()
+
+    def _follow_waits(self) -> None:
+        for name in _WAITS:
+            holder, _, attribute = name.rpartition(".")
+            with contextlib.suppress(AttributeError):  # not in this build
+                setattr(resolve(holder), attribute, self.sampler.reporting_errors(name, resolve(name)))
 
     def _beneath_thread(self) -> Any:
         self.sampler.thread.is_new = True
@@ -138,7 +153,7 @@ class Watch(ScriptMode):
             tally["collectives"], tally["collectives_checked"] = self._collectives.calls, self._collectives.checked
         tally["unchecked"] += self._blind_spots.found()
         for name in unwrapped_replacements() if final else ():
-            tally["unchecked"].append({"op": name, "reason": _UNNOTICED, "calls": 0})
+            tally["unchecked"].append(unseen(name, _UNNOTICED))
         return tally
 
 

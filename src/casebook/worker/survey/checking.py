@@ -43,6 +43,8 @@ def check_call(
         try:
             shortcut = shortcut_for(work)
         except (RuntimeError, ValueError, IndexError, AttributeError) as error:
+            if classify_exception(error) != "refusal":
+                raise
             return _untried("invalid", f"torch has no such call on the CPU in float64: {error}")
         if not shortcut:
             return _untried("no reference", "only a reference as large as the call would do")
@@ -64,7 +66,7 @@ def check_call(
 
 
 def _untried(why: str, summary: str) -> dict[str, Any]:
-    return {"untried": why, "summary": summary.strip().split("\n")[0][:200]}
+    return {"untried": why, "summary": summary.strip().split("\n")[0][:400]}
 
 
 def _on_device(work: Workload, shortcut: Shortcut, device: str, memory: int, how: dict[str, Any]) -> tuple[Any, float]:
