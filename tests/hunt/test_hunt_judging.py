@@ -8,7 +8,8 @@ from casebook.worker import wire  # noqa: E402
 from casebook.worker.hunt import comparing, judging, pieces, referee  # noqa: E402
 from casebook.worker.hunt.call import Call, Uncheckable  # noqa: E402
 from casebook.worker.hunt.messages import FAULTS  # noqa: E402
-from casebook.worker.hunt.recipe import current_settings, describe  # noqa: E402
+from casebook.worker.hunt.recipe import describe  # noqa: E402
+from casebook.worker.hunt.settings import Settings  # noqa: E402
 from casebook.worker.hunt.replay import replay  # noqa: E402
 from casebook.worker.oracle import UNWRITTEN, judge_product  # noqa: E402
 
@@ -80,7 +81,7 @@ def test_a_right_call_passes_and_one_wrong_value_does_not(monkeypatch, name, dty
 
 @pytest.mark.parametrize("name", calls(torch.float32))
 def test_each_axis_can_be_reduced_with_its_ties_kept(name):
-    recipe = describe(Call(f"aten.{name}", calls(torch.float32)[name], {}), current_settings())
+    recipe = describe(Call(f"aten.{name}", calls(torch.float32)[name], {}), Settings())
     assert recipe["sizes"]
     for axis, size in recipe["sizes"].items():
         assert replay(recipe, {"sizes": {axis: size - 1 or 1}})["kind"] == "right", axis
@@ -90,7 +91,7 @@ def test_a_backward_calls_forward_pass_gets_the_defaults_that_were_left_out():
     heads, seed = torch.randn(1, 2, 8, 16), torch.zeros((), dtype=torch.int64)
     arguments = [heads, heads, heads, heads, None, heads, torch.randn(1, 2, 32), seed, seed, 0.0, [True] * 3 + [False]]
     call = Call("aten._scaled_dot_product_efficient_attention_backward.default", arguments, {})
-    assert describe(call, current_settings())["forward"]["line"].endswith("True, 0.0, False)")
+    assert describe(call, Settings())["forward"]["line"].endswith("True, 0.0, False)")
 
 
 @pytest.mark.parametrize(("layer", "mode"), [(torch.nn.LSTM, 2), (torch.nn.GRU, 3)])
@@ -114,7 +115,7 @@ def test_a_gpus_recurrent_layer_is_judged_on_the_cpu(monkeypatch, layer, mode):
 
 
 def test_equal_sizes_are_not_taken_for_tied_axes():
-    recipe = describe(Call("aten.addmm.default", calls(torch.float32)["addmm.default"], {}), current_settings())
+    recipe = describe(Call("aten.addmm.default", calls(torch.float32)["addmm.default"], {}), Settings())
     assert recipe["sizes"] == {"rows": 32, "inner": 32, "columns": 32}
 
 
@@ -157,7 +158,7 @@ def test_a_scatter_to_one_place_has_no_one_answer():
 )
 def test_a_call_on_unsigned_integers_can_be_written_again(dtype, low, high):
     numbers = torch.tensor([high, low, high], dtype=getattr(torch, dtype))
-    recipe = describe(Call("aten.eq.Tensor", [numbers, numbers], {}), current_settings())
+    recipe = describe(Call("aten.eq.Tensor", [numbers, numbers], {}), Settings())
     assert recipe["arguments"][0]["tensor"]["values"] == {"low": low, "high": high, "common": high}
     assert replay(recipe, {})["kind"] == "right"
 

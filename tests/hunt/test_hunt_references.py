@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from casebook.worker.hunt import judging, pieces, recurrent  # noqa: E402
 from casebook.worker.hunt.call import Call, Uncheckable, unobserved  # noqa: E402
 from casebook.worker.hunt.messages import FAULTS  # noqa: E402
-from casebook.worker.hunt.recipe import current_settings, describe  # noqa: E402
+from casebook.worker.hunt.recipe import describe  # noqa: E402
+from casebook.worker.hunt.settings import Settings  # noqa: E402
 from casebook.worker.hunt.reference import evaluate, require_checkable  # noqa: E402
 from casebook.worker.hunt.replay import replay  # noqa: E402
 from casebook.worker.operators import check_operator  # noqa: E402
@@ -137,7 +138,7 @@ def test_a_right_call_passes_and_each_output_is_looked_at(monkeypatch, family, w
 
 @pytest.mark.parametrize(("family", "work"), WORK, ids=[family for family, _ in WORK])
 def test_it_can_be_replayed_at_half_of_each_size(family, work):
-    recipe = describe(call_of(family, work)[0], current_settings())
+    recipe = describe(call_of(family, work)[0], Settings())
     assert recipe["sizes"]
     for axis, size in recipe["sizes"].items():
         smaller = max(size // 16 * 8, 8) if family == "_grouped_mm" else max(size // 2, 1)  # its rows are aligned
