@@ -12,10 +12,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from casebook.worker.hunt.call import Call
-from casebook.worker.hunt.judging import judge
-from casebook.worker.hunt.messages import FAULTS
 from casebook.worker.oracle import judge_product
+from casebook.worker.oracle.call import Call
+from casebook.worker.oracle.judgement import FAULTS
+from casebook.worker.oracle.operator_judge import judge_call
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
 LENGTHS = (16, 256, 4096, 65536)
@@ -31,7 +31,7 @@ def chapter(output: Tensor, a: Tensor, b: Tensor) -> bool:
 
 
 def hunt(output: Tensor, a: Tensor, b: Tensor) -> bool:
-    return judge(Call("aten.mm.default", [a, b], {}), {"result": output})["kind"] in FAULTS
+    return judge_call(Call("aten.mm.default", [a, b], {}), {"result": output})["kind"] in FAULTS
 
 
 def assert_close(output: Tensor, a: Tensor, b: Tensor) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 from casebook.doctor.from_machine import diagnose_machine
 from casebook.stack import Stack
-from casebook.worker.describe import describe
+from casebook.worker.machine.description import describe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the made-up machines run Linux")
 

@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from casebook.stack import Outcome, Probe, Stack
-from casebook.worker.bootstrap import run_source
+from casebook.worker.link.bootstrap import run_source
 
 
 def try_one(probe: Probe, on: Stack, changes: Mapping[str, Any]) -> Outcome:

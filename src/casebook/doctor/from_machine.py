@@ -16,8 +16,8 @@ from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
 from casebook.stack.link import Link
 from casebook.targets import runs_on
-from casebook.worker.examine import DeviceFile, Machine, examine_machine, examine_tensorflow, examine_torch
 from casebook.worker.machine import Build, FrameworkGpu, rocm_in_use
+from casebook.worker.machine.examination import DeviceFile, Machine, examine_machine, examine_tensorflow, examine_torch
 
 _SUM = 5050
 _BUILDS = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from casebook.worker.hunt.messages import Reading, Readings, Site
 from casebook.worker.slowdown import MOST_ROUNDS, weigh
+from casebook.worker.watch.messages import Reading, Readings, Site
 
 # Well under twofold, so that noise cannot hide a twofold slowdown.
 SLOWER, CLEARLY_SLOWER = 1.4, 1.25

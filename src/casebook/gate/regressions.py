@@ -10,7 +10,7 @@ from casebook.gate.reports import Entry, GateReport
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import Fault
 from casebook.watching.session import ScriptStopped, Watched
-from casebook.worker.hunt.messages import Place, Tally
+from casebook.worker.watch.messages import Place, Tally
 
 RegressionKind = Literal["wrong", "crash", "slower", "memory"]
 _MOST_FIRST_CALLS = 5

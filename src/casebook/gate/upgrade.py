@@ -25,7 +25,7 @@ from casebook.terminal import progress
 from casebook.watching.faults import Fault
 from casebook.watching.script import read_script
 from casebook.watching.session import ScriptStopped, Session, Watched, script_stack
-from casebook.worker.hunt.messages import Measure, Readings
+from casebook.worker.watch.messages import Measure, Readings
 
 
 @dataclass(frozen=True)

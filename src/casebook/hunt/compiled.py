@@ -8,11 +8,9 @@ from casebook.hunt.reproducing import Reproducer
 from casebook.stack import Stack
 from casebook.terminal import progress
 from casebook.watching.faults import Experiment, Fault
-from casebook.worker.hunt.graph_probes import narrow_graph
-from casebook.worker.hunt.graph_source import compile_line, function_lines, random_input_lines
-from casebook.worker.hunt.messages import Graph, NarrowedGraph, Recipe
-from casebook.worker.hunt.probes import run_reproducer
-from casebook.worker.hunt.source import setting_lines
+from casebook.worker.replay.graph import Graph, NarrowedGraph, compile_line, function_lines, random_input_lines
+from casebook.worker.replay.probes import narrow_graph, run_reproducer
+from casebook.worker.replay.recipe import Recipe, setting_lines
 
 _SEARCH_SECONDS = 150.0
 _COMPILE_SECONDS = 300.0  # for the compilation that is under way as that time ends
@@ -148,7 +146,7 @@ def _writes(graph: Graph) -> bool:
 
 
 def _call(graph: Graph) -> str:
-    ambience = graph["ambience"]
-    contexts = [f'torch.autocast("{device}", torch.{dtype})' for device, dtype in ambience["autocast"].items()]
-    contexts += [] if ambience["grad"] else ["torch.no_grad()"]
+    modes = graph["modes"]
+    contexts = [f'torch.autocast("{device}", torch.{dtype})' for device, dtype in modes["autocast"].items()]
+    contexts += [] if modes["grad"] else ["torch.no_grad()"]
     return (f"with {', '.join(contexts)}:\n        " if contexts else "") + "results = function(*inputs)"

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from casebook.hunt.replaying import SLOW_SECONDS, Replayer
 from casebook.terminal import progress
 from casebook.watching.faults import FLOATS, Experiment, Fault, dim_in_output, largest_tensor, tensor_specs
-from casebook.worker.hunt.messages import Recipe, Variation
+from casebook.worker.replay.recipe import Recipe, Variation
 
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _SECONDS = 60.0

@@ -3,7 +3,7 @@
 import re
 
 from casebook.watching.faults import Fault
-from casebook.worker.hunt.messages import Recipe
+from casebook.worker.replay.recipe import Recipe
 
 # Each of these hands its work to the same routine of a BLAS library.
 _PRODUCT = re.compile(r"(add|b|badd|addb)?mm|_addmm_activation|linear|matmul")

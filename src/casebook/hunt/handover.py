@@ -9,9 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from casebook.hunt.reproducing import Reproducer
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import FLOATS, Fault, spell_sizes
-from casebook.worker.hunt.messages import Recipe, Variation
-from casebook.worker.hunt.source import input_lines, return_line, setting_lines
 from casebook.worker.privacy import scrub
+from casebook.worker.replay.recipe import Recipe, Variation, input_lines, return_line, setting_lines
 
 
 def case_name(fault: Fault, taken: set[str]) -> str:

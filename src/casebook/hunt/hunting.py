@@ -28,8 +28,8 @@ from casebook.watching.faults import Fault
 from casebook.watching.launch import Command
 from casebook.watching.script import libraries_for, read_script
 from casebook.watching.session import Session, script_stack
-from casebook.worker.hunt.probes import cut_saved_inputs
 from casebook.worker.privacy import scrub_strings
+from casebook.worker.replay.probes import cut_saved_inputs
 
 _SCRIPT_SECONDS = 300
 _REPLACED = (

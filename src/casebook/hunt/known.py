@@ -13,7 +13,8 @@ from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import Fault, KnownCase
 from casebook.watching.listening import UnjudgedCall
-from casebook.worker.hunt.messages import Cause, Recipe
+from casebook.worker.oracle.judgement import Cause
+from casebook.worker.replay.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from casebook.faults.safeguards import NO_REPLAY, doubt_about_fault
 from casebook.search import Rate, runs_to_rule_out
 from casebook.stack import Outcome, Stack
 from casebook.watching.faults import Fault
-from casebook.worker.hunt.messages import Variation
-from casebook.worker.hunt.probes import replay_call
+from casebook.worker.replay.probes import replay_call
+from casebook.worker.replay.recipe import Variation
 
 SLOW_SECONDS = 0.25  # a replay that takes longer is repeated only where it must be
 _MOST_TRIES = 400

@@ -15,10 +15,10 @@ from casebook.faults.reproducer import Brief, write_script
 from casebook.hunt.replaying import Replayer
 from casebook.stack.link import worker_sources
 from casebook.watching.faults import Fault, dim_in_output, largest_tensor
-from casebook.worker.hunt.messages import Recipe, Verdict
-from casebook.worker.hunt.probes import run_reproducer
-from casebook.worker.hunt.source import input_lines, setting_lines, specs_of, word_for
 from casebook.worker.oracle import HEADROOM
+from casebook.worker.oracle.judgement import Judgement
+from casebook.worker.replay.probes import run_reproducer
+from casebook.worker.replay.recipe import Recipe, input_lines, setting_lines, specs_of, word_for
 
 _WINDOW_FROM = 2**22  # elements; past this, only the slices around the worst value are compared
 _WINDOW = 64
@@ -75,7 +75,7 @@ def _forms(replayer: Replayer, fault: Fault) -> Iterator[Reproducer]:
     yield plain_reproducer(fault)
     if not (fault.returns and fault.replayed):
         return
-    verdict = replayer.replay({"sizes": fault.sizes, "portable": True}).value or Verdict()
+    verdict = replayer.replay({"sizes": fault.sizes, "portable": True}).value or Judgement()
     if verdict.get("failures") and verdict.get("spots"):
         yield _assemble(fault, verdict, _against_known_values(fault, verdict), portable=True)
 
@@ -106,12 +106,12 @@ def _output(recipe: Recipe, key: str) -> tuple[str | None, str, str]:
     return name if entry else None, word_for(recipe, entry) if entry else "result", bracket + index
 
 
-def _margin(verdict: Verdict) -> float:
+def _margin(verdict: Judgement) -> float:
     """In bounds: between a quarter, which healthy kernels seldom pass, and what was seen."""
     return min(math.sqrt(verdict["worst_ratio"] / HEADROOM), 2)
 
 
-def _window(fault: Fault, verdict: Verdict) -> _Window | None:
+def _window(fault: Fault, verdict: Judgement) -> _Window | None:
     """The slices to compare, where a whole reference would be slow."""
     recipe, name = fault.recipe, verdict["output"].partition("[")[0]
     assert recipe
@@ -125,7 +125,7 @@ def _window(fault: Fault, verdict: Verdict) -> _Window | None:
     return None
 
 
-def _against_float64(fault: Fault, verdict: Verdict) -> list[str]:
+def _against_float64(fault: Fault, verdict: Judgement) -> list[str]:
     recipe, window = fault.recipe, _window(fault, verdict)
     assert recipe
     holder, variable, index = _output(recipe, verdict["output"])
@@ -182,7 +182,7 @@ def _against_float64(fault: Fault, verdict: Verdict) -> list[str]:
     ]
 
 
-def _against_known_values(fault: Fault, verdict: Verdict) -> list[str]:
+def _against_known_values(fault: Fault, verdict: Judgement) -> list[str]:
     assert fault.recipe
     _, variable, index = _output(fault.recipe, verdict["output"])
     spots = [spot for spot in verdict["spots"] if math.isfinite(spot[1])]
@@ -216,7 +216,7 @@ def _formula(name: str) -> str:
     """Its source, after that of each formula that it calls."""
     sources = {
         node.name: ast.get_source_segment(module, node) or ""
-        for module in (worker_sources()[f"casebook.worker.hunt.{home}"] for home in ("formulas", "recurrent"))
+        for module in (worker_sources()[f"casebook.worker.oracle.{home}"] for home in ("formulas", "recurrent"))
         for node in ast.parse(module).body
         if isinstance(node, ast.FunctionDef)
     }
@@ -232,7 +232,7 @@ def _note_on_size(fault: Fault, axis: str) -> str:
     return f"  # right at {edge.last_good:_}" if edge else ""
 
 
-def _assemble(fault: Fault, verdict: Verdict, check: list[str], portable: bool = False) -> Reproducer:
+def _assemble(fault: Fault, verdict: Judgement, check: list[str], portable: bool = False) -> Reproducer:
     recipe = fault.recipe
     assert recipe
     sizes = [f"{axis} = {size:_}{_note_on_size(fault, axis)}" for axis, size in fault.sizes.items()]

@@ -10,7 +10,7 @@ from casebook.hunt.known import UntestedCase
 from casebook.runs.records import Operators, StackFacts, emulator_lines
 from casebook.watching.faults import Fault, spell_sizes
 from casebook.watching.listening import Watched
-from casebook.worker.hunt.messages import Tally
+from casebook.worker.watch.messages import Tally
 
 _MOST_LINES = 12
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from casebook.hunt.replaying import SLOW_SECONDS, Replayer
 from casebook.watching.faults import largest_tensor
-from casebook.worker.hunt.messages import Verdict
+from casebook.worker.oracle.judgement import Judgement
 
 Sizes = dict[str, int]
 _GRACE_SECONDS = 10.0  # for a replay that begins just in time
@@ -17,7 +17,7 @@ class _Answer(NamedTuple):
     failed: bool | None
     refused: bool = False  # the operator does not take these sizes, such as an image below its kernel's
     seconds: float = 0.0
-    verdict: Verdict | None = None
+    verdict: Judgement | None = None
 
 
 class Trials:
@@ -72,7 +72,10 @@ class Trials:
 
     def keep(self, sizes: Sizes) -> None:
         """Make these, which were seen to fail, the fault's smallest."""
-        self.fault.sizes, self.fault.verdict = self.fault.sizes | sizes, self._answers[_key(sizes)].verdict or Verdict()
+        self.fault.sizes, self.fault.verdict = (
+            self.fault.sizes | sizes,
+            self._answers[_key(sizes)].verdict or Judgement(),
+        )
 
     def _can_make(self, sizes: Sizes) -> bool:
         """The script's own values cannot be stretched, and a call much larger than its own may not fit in memory."""

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from casebook.problems import CasebookError
 from casebook.stack.messages import LinkOptions, Reply, Request
-from casebook.worker import bootstrap, wire
+from casebook.worker.link import bootstrap, wire
 
 # Long enough for a slow login or a framework's first import. A container's image must be pulled beforehand.
 START_SECONDS = 180.0
@@ -44,7 +44,7 @@ class _DiedImporting(LinkError, StackCrashed):
 
 @cache
 def worker_sources() -> dict[str, str]:
-    folder = Path(bootstrap.__file__).parent
+    folder = Path(bootstrap.__file__).parents[1]
     sources = {"casebook": ""}
     for path in sorted(folder.rglob("*.py")):
         parts = [part for part in path.relative_to(folder).with_suffix("").parts if part != "__init__"]

@@ -1,4 +1,4 @@
-"""What crosses the link to a stack. Its other end is casebook.worker.supervisor."""
+"""What crosses the link to a stack. Its other end is casebook.worker.link.supervisor."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 

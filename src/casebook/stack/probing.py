@@ -13,8 +13,8 @@ from casebook.stack.link import LOST_LINK, Link, LinkError, StackCrashed
 from casebook.stack.messages import Call, Reply, Request, Status
 from casebook.stack.probe_source import source_of
 from casebook.stack.relay import BorrowedLink
-from casebook.worker.describe import describe
 from casebook.worker.errors import FAULTY_KINDS, ErrorKind
+from casebook.worker.machine.description import describe
 
 Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Probe = Callable[..., Any]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from casebook.stack.link import Link, LinkError
 from casebook.stack.messages import Reply, Request
-from casebook.worker import wire
+from casebook.worker.link import wire
 
 SHARED_PRELOAD = ("torch",)
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from casebook.runs.surveyed import Limit
 from casebook.survey.operators import SLOW_ON_A_GPU, Operator
-from casebook.worker.survey.calls import PERIOD
+from casebook.worker.survey.workload import PERIOD
 
 LIMITS: tuple[Limit, ...] = get_args(Limit)
 LENGTHS: dict[Limit, int] = {"2^16": 2**16, "2^20": 2**20, "2^24": 2**24}  # of one axis: 65,536 tiles of 1, 16 and 256

@@ -1,10 +1,10 @@
-"""The operators of the survey. Each is a name, a call and its inputs, as `casebook.worker.survey.calls` reads them."""
+"""The operators of the survey: a name, a call and its inputs, as `casebook.worker.survey.workload` reads them."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from casebook.worker.survey.calls import Input, parse_inputs
+from casebook.worker.survey.workload import Input, parse_inputs
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from casebook.runs.store import slug
 from casebook.runs.surveyed import Witness
 from casebook.stack.probe_source import source_of
 from casebook.survey.operators import BY_NAME, Operator
-from casebook.worker.survey.calls import Middle, Workload, distinct, pulled_apart, repeated
+from casebook.worker.survey.workload import Middle, Workload, distinct, pulled_apart, repeated
 
 TEMPLATES = Environment(
     loader=PackageLoader("casebook.survey"),

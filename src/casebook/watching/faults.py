@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from casebook.search import Rate, machine_terms
-from casebook.worker.hunt.messages import CollectiveCall, Graph, Place, Recipe, TensorSpec, Variation, Verdict
-from casebook.worker.hunt.source import size_of_dim, specs_of
+from casebook.worker.oracle.judgement import Judgement
+from casebook.worker.replay.graph import Graph
+from casebook.worker.replay.recipe import Recipe, TensorSpec, Variation, size_of_dim, specs_of
+from casebook.worker.watch.messages import CollectiveCall, Place
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 FaultKind = Literal["wrong result", "lost precision", "crash", "error"]
@@ -109,7 +111,7 @@ class Fault:
     rate: Rate | None = None  # where the same inputs fail only now and then
     tries: int = 1
     sizes: dict[str, int] = field(default_factory=dict)  # the smallest that still fail
-    verdict: Verdict = field(default_factory=lambda: Verdict())  # at those sizes, or else on the script's own call
+    verdict: Judgement = field(default_factory=lambda: Judgement())  # at those sizes, or else on the script's own call
     edges: list[AxisEdge] = field(default_factory=list)
     islands: list[Island] = field(default_factory=list)
     experiments: list[Experiment] = field(default_factory=list)

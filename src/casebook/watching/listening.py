@@ -7,8 +7,10 @@ from casebook.stack import Outcome
 from casebook.terminal import progress
 from casebook.watching.faults import Fault, FaultKind
 from casebook.worker.errors import spell_death
-from casebook.worker.hunt.messages import Cause, Limits, Note, Place, Recipe, Tally
-from casebook.worker.hunt.scratch import LastWords
+from casebook.worker.oracle.judgement import Cause
+from casebook.worker.replay.recipe import Recipe
+from casebook.worker.watch.messages import Note, Place, Tally, TimeLimits
+from casebook.worker.watch.scratch import FinalState
 
 _SURFACED = "The error surfaced here. A GPU works behind the script, so an earlier call may have caused it."
 
@@ -92,7 +94,7 @@ class Listener:
         self._tail = (self._tail + text)[-20_000:]
         print(text, end="", file=self._echo, flush=True)
 
-    def conclude(self, outcome: Outcome, last: LastWords, limits: Limits) -> Watched:
+    def conclude(self, outcome: Outcome, last: FinalState, limits: TimeLimits) -> Watched:
         self._print(last["output"])
         running, checking = last["running"], last["checking"]
         call = self._groups.get(abs(running))

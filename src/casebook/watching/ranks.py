@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from casebook.watching.faults import Fault
 from casebook.watching.listening import Watched
-from casebook.worker.hunt.messages import Tally, UncheckedOperator
+from casebook.worker.watch.messages import Tally, UncheckedOperator
 
 _COUNTS = (
     *("calls", "checked", "distinct", "distinct_checked", "distinct_checkable", "checking_seconds"),

@@ -17,9 +17,9 @@ from casebook.watching.launch import Launch
 from casebook.watching.listening import Listener, Watched
 from casebook.watching.ranks import sum_up
 from casebook.watching.script import files_to_send
-from casebook.worker.hunt.messages import Limits, Measure, Note, Program, Readings
-from casebook.worker.hunt.scratch import LastWords, close_session, last_words, open_session
-from casebook.worker.hunt.session import measure_script, watch_script
+from casebook.worker.watch.messages import Invocation, Measure, Note, Readings, TimeLimits
+from casebook.worker.watch.probes import measure_script, watch_script
+from casebook.worker.watch.scratch import FinalState, close_session, open_session, read_final_state
 
 __all__ = ["ScriptStopped", "Session", "Watched", "script_stack"]
 
@@ -82,7 +82,7 @@ class Session:
         return told[-1]
 
     def _given(self, arguments: list[str]) -> dict[str, Any]:
-        program = Program(
+        program = Invocation(
             script=str(self._script),
             module=self._launch.module,
             folder=os.getcwd(),
@@ -93,7 +93,7 @@ class Session:
         return {"folder": self.folder, "program": program, "files": self._files}
 
     def run(self, arguments: list[str], seconds: float, seconds_after_fault: float = SECONDS_AFTER_FAULT) -> Watched:
-        limits = Limits(seconds=seconds, seconds_after_fault=seconds_after_fault)
+        limits = TimeLimits(seconds=seconds, seconds_after_fault=seconds_after_fault)
         worker = Listener(self._echo)
         listeners: dict[int | None, Listener] = {None: worker}
 
@@ -118,6 +118,6 @@ class Session:
         watched = worker.conclude(outcome, self._last_words(worker, None), limits)
         return watched if self._launch.launcher is None else sum_up(watched, ranks)
 
-    def _last_words(self, listener: Listener, rank: int | None) -> LastWords:
-        last = self._stack.probe(last_words, folder=self.folder, start=listener.read, rank=rank)
-        return last.value if last.ok else LastWords(output="", running=0, checking=0)
+    def _last_words(self, listener: Listener, rank: int | None) -> FinalState:
+        last = self._stack.probe(read_final_state, folder=self.folder, start=listener.read, rank=rank)
+        return last.value if last.ok else FinalState(output="", running=0, checking=0)

@@ -9,11 +9,10 @@ from typing import Any, Callable
 
 import torch
 
-from casebook.worker.hunt.call import Call, Outputs, Uncheckable, unobserved
-from casebook.worker.hunt.casting import cast_to, main_type
-from casebook.worker.hunt.judging import before_running
-from casebook.worker.hunt.messages import FAULTS, Verdict
-from casebook.worker.hunt.referee import verdict_on
+from casebook.worker.oracle.call import Call, Outputs, before_running, cast_to, main_type
+from casebook.worker.oracle.clean_process import judge_cleanly
+from casebook.worker.oracle.judgement import FAULTS, Judgement, Uncheckable
+from casebook.worker.torch_internals import unobserved
 
 # So few values may all be right by chance, as when a dropped row should have been zero anyway.
 _FEW_VALUES = 4096
@@ -34,14 +33,14 @@ def check_operator(
     pictures: bool = True,
     seconds: float = 30.0,
     same_seed: bool = False,
-) -> Verdict:
+) -> Judgement:
     """The verdict on the operator `name`, whose arguments and keywords `make_inputs` returns, as a probe gives it.
 
     It stops at the first of `tries` that fails. With `same_seed` it goes on, and counts the failures. A `layout`,
     "contiguous" or "channels_last", replaces the inputs' own. With `cast`, such as "float64", the call runs in that
     type, as a workaround would, and must still give the answer for the inputs as they were made.
     """
-    verdicts: list[Verdict] = []
+    verdicts: list[Judgement] = []
     deadline = math.inf
     while len(verdicts) < tries and time.monotonic() < deadline:
         this_seed = seed if same_seed else seed + len(verdicts)
@@ -60,7 +59,7 @@ def check_operator(
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             verdict = (
-                _verdict_on_cast(asked, before, outputs, pictures) if cast else verdict_on(before, outputs, pictures)
+                _verdict_on_cast(asked, before, outputs, pictures) if cast else judge_cleanly(before, outputs, pictures)
             )
         except Uncheckable as reason:
             return {"skip": f"it ran, but {reason}"}
@@ -78,15 +77,15 @@ def check_operator(
     return {**(failures or verdicts)[0], "failures": len(failures), "runs": len(verdicts)}
 
 
-def _verdict_on_cast(asked: Call, ran: Call, outputs: Outputs, pictures: bool) -> Verdict:
+def _verdict_on_cast(asked: Call, ran: Call, outputs: Outputs, pictures: bool) -> Judgement:
     """A wider type need only be as right as the first should be. A narrower one must not lose the inputs."""
-    for_asked = verdict_on(asked, outputs, pictures)
+    for_asked = judge_cleanly(asked, outputs, pictures)
     if torch.finfo(main_type(ran)).bits > torch.finfo(main_type(asked)).bits:
         return for_asked
     if for_asked["astray"] > _MOST_ASTRAY or for_asked["worst_ratio"] >= _NOT_FINITE:
         summary = f"{for_asked['astray']:.0%} of the values are far from the answer for the inputs before the cast"
         return {**for_asked, "kind": "wrong result", "summary": summary}
-    return verdict_on(ran, outputs, pictures)
+    return judge_cleanly(ran, outputs, pictures)
 
 
 def _arranged(tensor: Any, layout: str) -> Any:

@@ -1,106 +1,17 @@
-"""The worker: the one process that touches the device. It runs probes until it is replaced."""
+"""What a probe may call while it runs."""
 
 from __future__ import annotations
 
-import faulthandler
-import inspect
-import os
-import re
-import sys
-import traceback
-from typing import Any
+from typing import Any, Callable
 
-from casebook.worker import wire
-from casebook.worker.bootstrap import run_source
-from casebook.worker.emulators import is_unsupported, take_activity
-from casebook.worker.errors import classify_exception, spell_error
-
-# Python's words, and torch's. torch does not bring NumPy with it.
-_NO_NUMPY = re.compile(r"No module named 'numpy'|Numpy is not available")
-_replies: int | None = None
+_listeners: list[Callable[[Any], None]] = []
 
 
 def report(note: Any) -> None:
     """Send plain data to the caller's `on_report` while a probe runs. It arrives even if the probe then dies."""
-    if _replies is not None:
-        wire.send(_replies, {"report": note})
+    for listener in _listeners:
+        listener(note)
 
 
-def take_standard_streams() -> tuple[int, int]:
-    """Keep standard input and output for messages, and send what others print to standard error."""
-    requests, replies = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    return requests, replies
-
-
-def serve_afresh() -> None:
-    requests, replies = take_standard_streams()
-    wire.send(replies, {"ready": True})
-    serve(requests, replies)
-
-
-def serve(requests: int, replies: int) -> None:
-    global _replies
-    _replies = replies
-    faulthandler.enable()
-    planted = False
-    for body in wire.bodies(os.fdopen(requests, "rb")):
-        activity = None
-        try:
-            request = wire.loads(body)  # an array needs NumPy, which the stack may lack
-            if not planted:
-                for fault in request["faults"]:
-                    _call(fault)
-                planted = True
-            value = _call(request["probe"])
-            activity = take_activity()
-            wire.send(replies, _with({"status": _status(value), "value": value, "detail": _detail(value)}, activity))
-        except BaseException as error:
-            wire.send(replies, _with(_failure(error), activity or take_activity()))
-
-
-def _with(reply: dict[str, Any], activity: dict[str, Any] | None) -> dict[str, Any]:
-    """Whatever a probe made of it, work that the emulator could not do has no value."""
-    if activity and activity["lacks"]:
-        reply = {"status": "unsupported", "detail": f"the emulator lacks {', '.join(activity['lacks'])}"}
-    return {**reply, "activity": activity} if activity else reply
-
-
-def _call(call: dict[str, Any]) -> Any:
-    scope: dict[str, Any] = {"__name__": __name__}  # a dataclass looks its module up
-    run_source(call["source"], "<probe>", scope)
-    function = scope[call["name"]]
-    arguments = dict(call["arguments"])
-    if "device" in inspect.signature(function).parameters:
-        arguments.setdefault("device", call["device"])
-    return function(**arguments)
-
-
-def _status(value: Any) -> str:
-    if isinstance(value, dict) and value.get("skip"):
-        return "skipped"
-    return "wrong" if isinstance(value, dict) and not value.get("ok", True) else "ok"
-
-
-def _detail(value: Any) -> str:
-    return str(value.get("skip") or value.get("summary") or "") if isinstance(value, dict) else ""
-
-
-def _failure(error: BaseException) -> dict[str, Any]:
-    traceback.print_exc()
-    sys.stderr.flush()
-    if is_unsupported(error):
-        return {"status": "unsupported", "detail": f"the emulator cannot run it: {error}"[:2000]}
-    if _NO_NUMPY.match(str(error)):
-        return {"status": "skipped", "detail": "the stack has no numpy that works. Run `pip install numpy` there"}
-    if isinstance(error, ModuleNotFoundError):
-        return {"status": "skipped", "detail": f"the stack has no {error.name}"}
-    if isinstance(error, ImportError) and str(error).startswith("cannot import name"):
-        return {"status": "skipped", "detail": f"the stack is too old or too new: {str(error).split(' (')[0]}"}
-    kind = classify_exception(error)
-    return {
-        "status": "out of memory" if kind == "memory" else "error",
-        "detail": spell_error(error),
-        "error_kind": kind,
-    }
+def send_reports_to(listener: Callable[[Any], None]) -> None:
+    _listeners[:] = [listener]

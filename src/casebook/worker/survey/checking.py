@@ -7,15 +7,14 @@ import time
 import warnings
 from typing import Any
 
-from casebook.worker.bootstrap import run_source
 from casebook.worker.emulators import is_unsupported, own_emulator
 from casebook.worker.errors import FAULTY_KINDS, classify_exception, spell_error
+from casebook.worker.link.bootstrap import run_source
 from casebook.worker.oracle import UNWRITTEN
 from casebook.worker.probe import report
-from casebook.worker.survey.calls import PERIOD, Workload
-from casebook.worker.survey.comparing import Mismatch, bounds_for, first_mismatch, long_shape, pictures_near
-from casebook.worker.survey.running import Attempt, Results, in_float64, own_work
-from casebook.worker.survey.shortening import Shortcut, shortcut_for
+from casebook.worker.survey.long_result import Mismatch, bounds_for, first_mismatch, long_shape, pictures_near
+from casebook.worker.survey.shortcut import Shortcut, shortcut_for
+from casebook.worker.survey.workload import PERIOD, Attempt, Tensors, Workload, in_float64, own_work
 
 
 def check_call(
@@ -111,7 +110,7 @@ def _wait_for(device: str) -> None:
         torch.cuda.synchronize(device)
 
 
-def _verdict(work: Workload, shortcut: Shortcut, bounds: Results, results: Results, pictures: bool) -> dict[str, Any]:
+def _verdict(work: Workload, shortcut: Shortcut, bounds: Tensors, results: Tensors, pictures: bool) -> dict[str, Any]:
     worst = 0.0
     drawn: dict[str, Any] = {}
     for name, reference in shortcut.results.items():
@@ -168,7 +167,7 @@ def memory_of(device: str) -> dict[str, float]:
     """In bytes. An emulated GPU has the host's."""
     import torch
 
-    from casebook.worker.hunt.pieces import free_bytes
+    from casebook.worker.oracle.call import free_bytes
 
     if device == "cpu" or own_emulator():
         return {"free": free_bytes(torch.device("cpu"))}

@@ -1,0 +1,88 @@
+"""The oracle's answers, as plain data. It imports no torch, so both ends of the link can use it."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from casebook.worker.errors import classify_exception, spell_error
+
+JudgementKind = Literal["right", "rough", "lost precision", "wrong result"]
+SecondOpinionKind = Literal["decomposition", "finite differences", "definition"]
+FAULTS = ("wrong result", "lost precision")
+# Why a call has no verdict, or only part of one.
+Cause = Literal[
+    "random",
+    "no one answer",
+    "no reference",
+    "raised",
+    "on the CPU",  # which stood in for AMD's kernels, on the emulator
+    "out of sight",  # it passes through no operator of the watched process
+    "in part",  # it was judged, but not all of it
+    "no memory",
+    "emulator lacks",
+    "after a fault",
+    "check failed",
+]
+# A call with any other cause could have been judged.
+BEYOND_JUDGING: tuple[Cause, ...] = ("random", "no one answer", "no reference", "raised", "on the CPU", "out of sight")
+
+
+class Judgement(TypedDict, total=False):
+    """On the worst output of one call."""
+
+    kind: JudgementKind
+    summary: str
+    output: str  # the expression that names it, such as "result[1]"
+    worst_ratio: float  # the largest error over its bound
+    error: float  # the largest error as a share of the right value
+    astray: float  # the share of values that are far from the reference, even if their bound allows it
+    same_kernel: bool  # the reference ran the kernel that it judged, in float64
+    witness: (
+        SecondOpinionKind  # what showed that kernel to be wrong in float64 too, and made the reference in its place
+    )
+    spoilt_inputs: bool  # where values are wrong: an input held NaN, infinity or a huge number
+    spoils: bool  # where values are wrong: it left such numbers itself
+    plain_is_right: bool  # for a compiled graph that is wrong: it is right when it is not compiled
+    # Where values are wrong: the worst few as (place, right value, bound), and the bound as torch.isclose takes it.
+    spots: list[tuple[list[int], float, float]]
+    rtol: float
+    atol: float
+    # If pictures were asked for:
+    picture: list[list[float]]
+    reference: list[list[float]]
+    difference: list[list[float]]
+    error_over_bound: list[list[float]]
+    extent: list[int]
+    # From a replay:
+    ok: bool
+    skip: str
+    seed: int
+    failures: int
+    runs: int
+
+
+class GradModes(TypedDict):
+    """What a compiled graph was called under."""
+
+    grad: bool
+    autocast: dict[str, str]  # a type for each kind of device
+
+
+class Uncheckable(Exception):
+    """Says why a call cannot be judged."""
+
+    def __init__(self, reason: str, cause: Cause = "no reference") -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+    @classmethod
+    def from_error(cls, error: Exception, in_reference: bool = True) -> Uncheckable:
+        """For whatever was raised while a call was being judged."""
+        if isinstance(error, Uncheckable):
+            return error
+        kind, said = classify_exception(error), spell_error(error).splitlines()[0][:100]
+        if kind == "memory":
+            return cls("there is no memory for its reference", "no memory")
+        if kind == "refusal" and in_reference:
+            return cls(f"it has no float64 reference ({said})")
+        return cls(f"checking it failed ({said})", "check failed")

@@ -1,0 +1,108 @@
+"""Finds a short call whose results say what a long call's must be.
+
+If the inputs repeat along an axis, or are neutral between its ends, then a longer call's result is often the short
+one's with a piece of its middle repeated. Nothing declares where that holds. It is tried in float64, one step longer.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, NamedTuple
+
+from casebook.worker.survey.workload import DISTINCT_VALUES, END, PERIOD, Middle, Tensors, Workload, in_float64
+
+_STEP = 2 * PERIOD  # a stride of two halves it
+_SHORTEST = 5 * END
+_NEUTRAL = (1.0, 0.0)  # to a product, to a sum
+_NEUTRAL_TO_SOFTMAX = -8192.0
+_MOST_WRITTEN_OUT = 2**21  # elements of the inputs, for a reference as large as the call
+
+
+class Repetition(NamedTuple):
+    """Each step of the axis adds `by` slices along `dim`, which are copies of those from `start`."""
+
+    dim: int = 0
+    start: int = 0
+    by: int = 0
+
+
+class Shortcut(NamedTuple):
+    length: int  # of the short call
+    steps: int  # from there to the long one
+    middle: Middle | None  # None where the short call is the long one
+    results: Tensors  # those that it can vouch for
+    growths: dict[str, Repetition]
+    whole_periods: bool = False  # it holds only at lengths that are multiples of the period
+
+
+def shortcut_for(work: Workload) -> Shortcut | None:
+    """None if only a reference as large as the call would do, and that is too large."""
+    length = work.sizes.get(work.axis, 0)
+    dims = [dim for tensor in work.tensors for dim in tensor.dims if work.axis in dim.split("*")]
+    can_repeat = set(dims) == {work.axis} and all(tensor.dims.count(work.axis) < 2 for tensor in work.tensors)
+    partial = None
+    for found in _shortcuts(work, length) if can_repeat and length > _SHORTEST + 2 * _STEP else ():
+        if len(found.results) == len(work.results):
+            return found
+        # The gradients that it leaves out are long sums. In float16 they overflow, and take the rest with them.
+        if work.dtype != "float16" and any(growth.by for growth in found.growths.values()):
+            partial = partial or found
+    if sum(math.prod(work.shape_of(tensor)) for tensor in work.tensors) > _MOST_WRITTEN_OUT and length > _SHORTEST:
+        return partial
+    if work.backward and length > DISTINCT_VALUES and any(tensor.values == "distinct" for tensor in work.tensors):
+        return partial  # with ties, a gradient has more than one right place
+    results = in_float64(work, length, None)
+    return Shortcut(length, 0, None, results, dict.fromkeys(results, Repetition()))
+
+
+def _shortcuts(work: Workload, length: int) -> Iterator[Shortcut]:
+    """Those that notice a lost end come first: a largest value is the same however often a block repeats."""
+    short = _SHORTEST + length % _STEP
+    forward = work._replace(backward=False)
+    first, second = (in_float64(forward, size, Middle())["output"] for size in (short, short + _STEP))
+    grown = [dim for dim, size in enumerate(first.shape) if size != second.shape[dim]]
+    if len(grown) > 1:
+        return
+    signal_dim = grown[0] if grown else None
+    # Times another input, so large a number is of either sign, and leaves nothing but rounding.
+    alone = sum(tensor.is_float and work.axis in tensor.dims for tensor in work.tensors) == 1
+    neutral = [*_NEUTRAL, _NEUTRAL_TO_SOFTMAX] if alone else _NEUTRAL
+    for fill in (None, *neutral) if grown else (*neutral, None):
+        if not _holding(forward, short, Middle(fill))[0]:
+            continue
+        whole_periods = fill is None and short % PERIOD == 0 and not _holding(forward, short + 2, Middle())[0]
+        for signal_fill in (None, 0.0) if work.backward and grown else (None,):
+            middle = Middle(fill, signal_fill, signal_dim)
+            results, growths = _holding(work, short, middle)
+            yield Shortcut(short, (length - short) // _STEP, middle, results, growths, whole_periods)
+
+
+def _holding(work: Workload, short: int, middle: Middle) -> tuple[Tensors, dict[str, Repetition]]:
+    """The short call's results that predict those of a call one step longer."""
+    try:
+        first, second = (in_float64(work, size, middle) for size in (short, short + _STEP))
+    except RuntimeError:  # the fill is outside the operator's domain
+        return {}, {}
+    if not work.backward and first["output"].numel() > 1 and first["output"].max() == first["output"].min():
+        return {}, {}  # the fill alone decides it
+    growths = {name: _growth(first[name], second[name]) for name in first}
+    held = {name: growth for name, growth in growths.items() if growth is not None}
+    return {name: first[name] for name in held}, held
+
+
+def _growth(first: Any, second: Any) -> Repetition | None:
+    import torch
+
+    grown = [dim for dim, size in enumerate(first.shape) if size != second.shape[dim]]
+    if len(grown) > 1 or not first.isfinite().all():
+        return None
+    growth, predicted = Repetition(), first
+    if grown:
+        dim, size = grown[0], first.shape[grown[0]]
+        by = second.shape[dim] - size
+        growth = Repetition(dim, (size - by) // 2, by)
+        if not 0 < by <= size:
+            return None
+        parts = first.narrow(dim, 0, growth.start + by), first.narrow(dim, growth.start, size - growth.start)
+        predicted = torch.cat(parts, dim)
+    return growth if torch.allclose(predicted, second, rtol=1e-10, atol=1e-12) else None

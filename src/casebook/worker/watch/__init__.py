@@ -1,0 +1,1 @@
+"""Sits beneath a user's script, and has its calls judged or measured."""

@@ -1,0 +1,342 @@
+"""On the book's emulator, keeps count of where a script's operators ran. The watch's own work is left out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+import time
+from collections import Counter
+from typing import Any, Callable, Protocol
+
+import torch
+
+from casebook.worker.emulators import is_unsupported, own_emulator, take_activity
+from casebook.worker.errors import FAULTY_KINDS, classify_exception, error_chain, spell_error
+from casebook.worker.oracle.judgement import BEYOND_JUDGING, Cause, Uncheckable
+from casebook.worker.oracle.reference import RANDOM
+from casebook.worker.replay.settings import Settings
+from casebook.worker.torch_internals import is_being_compiled
+from casebook.worker.watch.messages import Note, OperatorCounts, Tally
+from casebook.worker.watch.places import Places
+
+# Every repeat of a call is checked until that has taken this long. Then repeats get a share of the script's time.
+_FREE_SECONDS = {False: 5.0, True: 1.5}  # by whether the call is on a GPU, whose time costs more
+_SHARE = 0.1
+_CALLS_WITH_FORWARD_LINES = 20_000
+_MOST_FAULTS = 5
+_Tensor = torch.Tensor
+
+
+class EmulatorCounts:
+    def __init__(self) -> None:
+        self.emulated = own_emulator() is not None
+        self._on_amd: Counter[tuple[str, str]] = Counter()
+        self._on_cpu: Counter[str] = Counter()
+        self.lacks: dict[str, None] = {}
+
+    def enter(self) -> Uncheckable | None:
+        """Count what has run since the last entry. Returns why that work cannot be judged, or nothing."""
+        if not (activity := take_activity()):
+            return None
+        for operator, libraries in activity["on_amd"].items():
+            self._on_amd.update({(operator, library): calls for library, calls in libraries.items()})
+        self._on_cpu.update(activity["on_cpu"])
+        self.lacks.update(dict.fromkeys(activity["lacks"]))
+        if activity["lacks"]:
+            return Uncheckable(f"the emulator lacks {', '.join(activity['lacks'])}", "emulator lacks")
+        return None if activity["on_amd"] else Uncheckable("it ran on the CPU, not on AMD's kernels", "on the CPU")
+
+    def skip(self) -> None:
+        take_activity()
+
+    def operators(self) -> OperatorCounts:
+        on_amd: dict[str, dict[str, int]] = {}
+        for (operator, library), calls in list(self._on_amd.items()):
+            on_amd.setdefault(operator, {})[library] = calls
+        return {"on_amd": on_amd, "on_cpu": dict(self._on_cpu)}
+
+
+class Group:
+    """All the calls of one operator with the same shapes, strides, types, options and settings."""
+
+    __slots__ = ("calls", "cause", "caveat", "checked", "due", "name", "number", "reason", "seconds", "told")
+
+    def __init__(self, number: int, name: str) -> None:
+        self.number, self.name = number, name
+        self.calls = self.checked = 0
+        self.due: float = 0  # the count of calls at which to look at it again
+        self.seconds = 0.0
+        self.told = False  # whether the book knows of it
+        self.cause: Cause | None = None  # why it cannot be checked
+        self.reason = ""  # the same in words
+        self.caveat = ""  # what its checks leave out
+
+    def leave_unjudged(self, cause: Cause, reason: str) -> None:
+        self.cause, self.reason = cause, reason
+
+
+class Checker(Protocol):
+    """Either step may raise Uncheckable."""
+
+    def prepare(self, group: Group, args: Any, kwargs: Any) -> Any:
+        """Before the call. Returns what `check` needs, or nothing if there is to be no check."""
+
+    def check(self, group: Group, prepared: Any, result: Any) -> None: ...
+
+
+class _ThreadState(threading.local):
+    paused = False  # in a check, whose own calls are none of the script's
+    is_new = False  # a thread of the script's that has made no call yet
+    random_calls = 0
+    faults = 0
+    inside = 0  # the group of the call that is running, such as a compiled graph that calls operators
+
+
+class Sampler:
+    """`running[0]` holds the number of the group of call that is running, negated once it has returned."""
+
+    def __init__(self, places: Places, running: Any, tell: Callable[[Note], None]) -> None:
+        self._running, self.tell = running, tell
+        self.places, self.ledger, self.thread = places, EmulatorCounts(), _ThreadState()
+        self.settings = Settings()
+        self._groups: dict[Any, Group] = {}
+        self._numbers, self._calls = itertools.count(1), 0
+        self._started, self._checking, self._checking_repeats = time.monotonic(), 0.0, 0.0
+        self._threads = 0
+        self.faulty: set[str] = set()
+        self.first_fault_at: float | None = None
+        self.raised: tuple[BaseException, int] | None = None
+        self._raisers: set[str] = set()  # the names of the calls whose errors were told
+        self._last_error: BaseException | None = None
+        self._is_device_lost, self._process = False, os.getpid()
+
+    @property
+    def is_checking(self) -> bool:
+        return bool(self._running[1])
+
+    @property
+    def has_threads(self) -> bool:
+        """Whether several of the script's threads have run operators, so that one may write what another reads."""
+        return self._threads > 1
+
+    def new_group(self, name: str) -> Group:
+        return Group(next(self._numbers), name)
+
+    def introduce(self, group: Group, more: Note | None = None) -> None:
+        """Tell of a group before its first call, in case that never returns."""
+        if not group.told:
+            group.told = True
+            self.tell({"group": group.number, "name": group.name, "place": self.places.here(), **(more or {})})
+
+    def count(self, identity: Any, called: Any, args: Any, kwargs: Any) -> Group:
+        """The group that this call falls in. `called` spells its name."""
+        self._calls += 1
+        if self.thread.is_new:
+            self.thread.is_new, self._threads = False, self._threads + 1
+        if self._calls < _CALLS_WITH_FORWARD_LINES:
+            self.places.note_forward()
+        identity = identity, self.settings.key()
+        try:
+            key: Any = (identity, _outline(args), _outline(kwargs.values()) if kwargs else None)
+            group = self._groups.get(key)
+        except (RuntimeError, TypeError):  # a tensor without strides, or an argument without a hash
+            key = (identity, None, None)
+            group = self._groups.get(key)
+        if group is None:
+            group = self._groups.setdefault(key, self.new_group(str(called)))
+        group.calls += 1
+        return group
+
+    def observe(self, group: Group, checker: Checker, function: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_due(group):
+            return self.run_and_check(group, checker, function, args, kwargs)
+        self.thread.random_calls += group.cause == "random"
+        return self.run(group, function, args, kwargs)
+
+    def wants(self, name: str) -> bool:
+        return name not in self.faulty and len(self.faulty) < _MOST_FAULTS
+
+    def is_due(self, group: Group) -> bool:
+        if group.calls <= group.due:
+            return False
+        if not group.told:
+            return True
+        if not self.wants(group.name):
+            group.due = float("inf")
+            return False
+        if self.ledger.emulated:  # beside an emulated kernel, a check costs little
+            return True
+        if self._checking_repeats < _FREE_SECONDS[torch.cuda.is_initialized()]:
+            return True
+        # Each group gets an equal part of the share, so the cheap ones are checked often and the slow ones seldom.
+        part = _SHARE * (time.monotonic() - self._started - self._checking) / len(self._groups)
+        if group.seconds <= part:
+            return True
+        group.due = group.calls * 1.1
+        return False
+
+    def run(self, group: Group, function: Any, args: Any, kwargs: Any) -> Any:
+        thread = self.thread
+        outer = thread.inside
+        last = outer or (-group.number if group.calls else -abs(self._running[0]))  # a view is no suspect for a death
+        self._running[0] = thread.inside = group.number
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            self.raised = error, group.number
+            if not group.cause:
+                group.leave_unjudged("raised", "it raised an error")
+            self._report(error, group.name, {"raised_in": group.number})
+            raise
+        finally:
+            self._running[0], thread.inside = last, outer
+
+    def reporting_errors(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with any error of the device or a library that surfaces in it told under `name`."""
+
+        @functools.wraps(function)
+        def reported(*args: Any, **kwargs: Any) -> Any:
+            if is_being_compiled():
+                return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if not (self.thread.paused or self.thread.inside) and os.getpid() == self._process:
+                    self._report(error, name, {})
+                raise
+
+        return reported
+
+    def _report(self, error: Exception, name: str, note: Note) -> None:
+        """Tell of an error of the device or a library at once, since the script may catch it."""
+        is_new = not (self._is_device_lost or any(link is self._last_error for link in error_chain(error)))
+        if not is_new or is_unsupported(error) or classify_exception(error) not in FAULTY_KINDS:
+            return
+        self._last_error = error
+        self.thread.faults += 1
+        if name not in self._raisers and len(self._raisers) < _MOST_FAULTS:
+            self._raisers.add(name)
+            self.tell({"name": name, "place": self.places.here(), "raised": spell_error(error), **note})
+            self.first_fault_at = self.first_fault_at or time.monotonic()
+        self._is_device_lost = True  # unless it still answers, every later call raises the same error
+        with contextlib.suppress(Exception):
+            _wait_for_device()
+            self._is_device_lost = False
+
+    def run_and_check(self, group: Group, checker: Checker, function: Any, args: Any, kwargs: Any) -> Any:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            group.leave_unjudged("out of sight", "a CUDA graph was recording it")
+            return self.run(group, function, args, kwargs)
+        prepared = self.attempt(group, checker.prepare, args, kwargs)
+        thread = self.thread
+        faults, random_calls = thread.faults, thread.random_calls
+        try:
+            with self.settings.ignoring_variables() if self.ledger.emulated else contextlib.nullcontext():
+                result = self.run(group, _waited_for(function), args, kwargs)
+        finally:
+            if off_kernels := self.ledger.enter():
+                group.leave_unjudged(off_kernels.cause, str(off_kernels))
+        # Inside a function, an operator may have been random, or have been blamed already.
+        drew = thread.random_calls != random_calls and not group.caveat
+        if drew:
+            group.leave_unjudged("random", RANDOM)
+        if prepared and not off_kernels and not drew and thread.faults == faults:
+            self.attempt(group, checker.check, prepared, result)
+        thread.random_calls += group.cause == "random"
+        return result
+
+    def attempt(self, group: Group, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Nothing that goes wrong in a check may reach the script."""
+        started = time.monotonic()
+        self.thread.paused, self._running[1] = True, group.number
+        self.ledger.enter()
+        try:
+            return step(group, *arguments)
+        except Exception as error:
+            why = Uncheckable.from_error(error, in_reference=False)
+            group.leave_unjudged(why.cause, str(why))
+            group.due = float("inf")
+            if why.cause == "no memory" and torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+            return None
+        finally:
+            self.ledger.skip()
+            self.thread.paused, self._running[1] = False, 0
+            seconds = time.monotonic() - started
+            group.seconds += seconds
+            self._checking += seconds
+            self._checking_repeats += seconds if group.calls > 1 else 0
+
+    def blame(self, name: str, note: Note) -> None:
+        self.faulty.add(name)
+        self.thread.faults += 1
+        self.tell({"name": name, "place": self.places.here(), **note})
+        self.first_fault_at = self.first_fault_at or time.monotonic()
+
+    def tally(self) -> Tally:
+        groups = list(self._groups.values())
+        unchecked: Counter[tuple[str, Cause, str]] = Counter()
+        for group in groups:
+            if group.caveat or not group.checked:
+                unchecked[(group.name, *self._gap_in(group))] += group.calls
+        tally: Tally = {
+            "calls": self._calls,
+            "checked": sum(group.checked for group in groups),
+            "distinct": len(groups),
+            "distinct_checked": sum(bool(group.checked) for group in groups),
+            "distinct_checkable": sum(self._gap_in(group)[0] not in BEYOND_JUDGING for group in groups),
+            "checking_seconds": round(self._checking, 2),
+            "used_gpu": torch.cuda.is_initialized(),
+            "unchecked": [
+                {"op": op, "cause": cause, "reason": reason, "calls": calls, "opaque": not op.startswith("aten.")}
+                for (op, cause, reason), calls in unchecked.most_common()
+            ],
+        }
+        if self.ledger.emulated:
+            tally["operators"], tally["lacks"] = self.ledger.operators(), list(self.ledger.lacks)
+        return tally
+
+    def unjudged(self) -> list[tuple[int, Cause]]:
+        return [(group.number, self._gap_in(group)[0]) for group in list(self._groups.values()) if not group.checked]
+
+    def _gap_in(self, group: Group) -> tuple[Cause, str]:
+        """What a group's verdicts leave out, or why it has none."""
+        if group.checked:
+            return "in part", group.caveat
+        if group.cause:
+            return group.cause, group.reason
+        if self.faulty or self._raisers:
+            return "after a fault", "it came after a fault in it, or after five faults"
+        return "check failed", "the script ended before it was judged"
+
+
+def _outline(values: Any) -> tuple[Any, ...]:
+    """What picks a kernel. Real numbers are left out, as a learning rate differs at each step."""
+    parts: list[Any] = []
+    for value in values:
+        if isinstance(value, _Tensor):
+            parts += (value.shape, value.stride(), value.dtype, value.is_cuda)
+        elif type(value) in (list, tuple):
+            parts.append((len(value), *_outline(value if len(value) <= 8 else (value[0], value[-1]))))
+        elif type(value) is not float:
+            parts.append(value)
+    return tuple(parts)
+
+
+def _waited_for(function: Any) -> Any:
+    """So that a fault on the GPU surfaces inside the call that caused it."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        _wait_for_device()
+        return result
+
+    return run
+
+
+def _wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
