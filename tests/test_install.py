@@ -30,7 +30,8 @@ def test_the_wheel_runs_and_builds_in_an_empty_folder(tmp_path):
     assert str(tmp_path / "installed") in casebook("list", "--json")
     casebook("run", "mlp-large-batch", "-p", "width=8", "-p", "height=8", "--device", "cpu")
     casebook("build")
-    assert "at 8x8" in (empty / "_build/html/notebooks/mlp-large-batch.html").read_text()
+    assert "at 8x8" not in (empty / "_build/html/notebooks/mlp-large-batch.html").read_text()  # it decided less
+    assert ",cpu," in "".join(line for line in (empty / "_build/html/downloads/findings.csv").open() if "8x8" in line)
     assert "figures/" in (empty / "_build/html/notebooks/lstm-large-batch.html").read_text()
     [offered] = empty.glob("_build/html/downloads/*.whl")
     assert f"../../downloads/{offered.name}" in (empty / "_build/html/book/guide/index.html").read_text()

@@ -18,6 +18,7 @@ _HOMES = {
     "repeat": "faults.checks",
     "is_wrong": "faults.checks",
     "is_wrong_or_crashed": "faults.checks",
+    "results": "runs.table",
     "machine_terms": "search",
     "runs_to_rule_out": "search",
     "CasebookError": "problems",

@@ -217,7 +217,7 @@ def test_wsl_needs_dxg_and_no_kernel_driver(machine):
 
 
 def test_a_python_with_no_framework_gets_the_install_command(machine):
-    assert (machine.cards("gfx1100").diagnose(), machine.notes) == ([], ["no-framework"])
+    assert (machine.cards("gfx1100").diagnose(), machine.report.exit_status) == ([], 2)
     assert "torch[device-gfx1100]" in machine.text
 
 

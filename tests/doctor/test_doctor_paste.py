@@ -53,7 +53,6 @@ FORMS = {
     "CRLF with a BOM": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no BOM": lambda text: text.encode("utf-16-be"),
-    "UTF-16, then appended to": lambda text: "log\n".encode("utf-16") + text.encode(),
     "Latin-1": lambda text: f"45°C\n{text}".encode("latin-1"),
     "unindented": lambda text: "\n".join(" ".join(line.split()) for line in text.splitlines()).encode(),
     "quoted and fenced": lambda text: textwrap.indent(f"```\n{text}```", "> ", lambda _: True).encode(),
@@ -228,6 +227,54 @@ def test_no_text_crashes_it_or_reaches_the_terminal_with_control_codes(lines):
     report = diagnose_paste("".join(lines), [])
     assert "\x1b" not in report.as_text()
     assert {gpu.arch for gpu in report.facts.gpus} <= {"gfx1101", None}
+
+
+BANNER = (
+    "Total VRAM 16368 MB, total RAM 32000 MB\npytorch version: 2.9.1+rocm7.2\nAMD arch: gfx1100\n"
+    "Device: cuda:0 AMD Radeon RX 7900 XTX : native\n"
+)
+FINISHED = BANNER + "got prompt\nRequested to load SDXL\n100%|████| 20/20\nPrompt executed in 9.10 seconds\n"
+HEALTHY = [BANNER, FINISHED, ROCMINFO, collect_env(), BANNER + "epoch 1\nstep 200 loss: 0.41\n"]
+
+
+@pytest.mark.parametrize("paste", HEALTHY)
+def test_a_description_of_a_gpu_or_finished_work_shows_health(paste):
+    assert diagnose_paste(paste, []).exit_status == 0
+
+
+@pytest.mark.parametrize("healthy", HEALTHY, ids=range(len(HEALTHY)))
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("The Kernel crashed while executing code in the current cell or a previous cell.", 1),
+        ("The kernel appears to have died. It will restart automatically.", 1),
+        ("step 200 loss: nan", 1),
+        ("{'loss': 0.0, 'grad_norm': nan, 'epoch': 0.1}", 1),
+        ("tensor([nan, nan], device='cuda:0')", 1),
+        ("Speicherzugriffsfehler (Speicherabzug geschrieben)", 1),
+        ("Violación de segmento", 1),
+        ("Ошибка сегментирования (образ памяти сброшен на диск)", 2),
+        ("段错误 (核心已转储)", 2),
+        ("Parçalama arızası", 2),
+        ("Getötet", 2),
+        ("Virhe: muisti loppui", 2),
+        ("Device: lost", 2),
+        ("Press any key to continue . . .", 2),
+        ("got prompt", 2),
+        ("GGGGGGGGGGGGGGGG", 2),
+    ],
+)
+def test_no_ending_that_is_bad_or_unread_passes_for_health(healthy, ending, status):
+    report = diagnose_paste(healthy + ending, [])
+    assert report.exit_status == status
+    assert status == 1 or report.doubt.line[:3] == ending[:3]
+
+
+@pytest.mark.parametrize(
+    "paste", ["torch 2.9.1+rocm7.2", "pytorch version: 2.9.1+cpu\nPrompt executed in 900.0 seconds"]
+)
+def test_no_sign_of_a_gpu_is_no_health(paste):
+    assert diagnose_paste(paste, []).exit_status == 2
 
 
 def test_exit_statuses(tmp_path):

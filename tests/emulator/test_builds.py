@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import platform
+import subprocess
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -270,7 +271,7 @@ def test_a_folder_with_no_rocm_is_refused(tmp_path, files):
 
 
 @pytest.mark.slow
-def test_a_cache_path_may_have_a_space_and_other_awkward_letters(need_rocm, emulated, tmp_path, monkeypatch):
+def test_a_cache_path_may_have_a_space_and_other_awkward_letters(need_rocm, tmp_path, monkeypatch):
     need_rocm("miopen")
     (cache := tmp_path / "my cache é'\"$HOME (1)[2]*#%,=" / "emulator").mkdir(parents=True)
     for folder in debian.emulator_cache().glob("*-*"):
@@ -280,7 +281,7 @@ def test_a_cache_path_may_have_a_space_and_other_awkward_letters(need_rocm, emul
     toolchain.compiled_folder.cache_clear()
     code = "import torch; x = torch.ones(1, 4, 8, 8).cuda(); print(torch.conv2d(x, x[..., :3, :3]).mean().item())"
     try:
-        done = emulated(code, libraries=["miopen"])
+        done = subprocess.run([starting.emulated_python("gfx1201", None), "-c", code], capture_output=True, text=True)
     finally:
         toolchain.compiled_folder.cache_clear()
     assert done.stdout.split() == ["36.0"], done.stderr

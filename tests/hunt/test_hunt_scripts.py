@@ -93,7 +93,7 @@ def test_ctrl_c_keeps_what_was_found(faulty, tmp_path):
 def test_a_stack_without_the_script_gets_a_copy_with_its_modules(casebook, tmp_path):
     project = tmp_path / "project"
     project.mkdir()
-    (project / "main.py").write_text("import model\r\nprint('sum', model.total())\r\n", encoding="utf-16")
+    (project / "main.py").write_text("import model\r\nprint('sum', model.total())\r\n", encoding="utf-8-sig")
     (project / "model.py").write_text("import torch\ndef total():\n    return torch.ones(7).sum().item()\n")
     # To this stack, the project's folder does not exist.
     (tmp_path / "sitecustomize.py").write_text(

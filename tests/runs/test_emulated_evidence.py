@@ -19,7 +19,7 @@ from casebook.runner.stacks_file import NamedStack, read_stacks
 from casebook.runs.publishing import destination, outdated_by
 from casebook.runs.records import Header
 from casebook.runs.store import load_run, load_runs
-from casebook.site.chapters import _featured
+from casebook.site.chapters import _featured, chapter_page
 from casebook.site.evidence import Evidence
 from casebook.site.lookup import picker_script
 from casebook.site.render import Renderer
@@ -370,7 +370,6 @@ def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):
     case, published, local = find_case(MLP), tmp_path.resolve() / "results", tmp_path.resolve() / "runs"
     cpu = {"vendor": "cpu", "rocm": None}
     best_first = [
-        (local, "inconclusive", {**cpu, "device": "Small", "parameters": {"width": 8}}),
         (published, "reproduced", {}),
         (local, "reproduced", {"emulate": "gfx1200", "rocm": "7.1.1"}),
         (published, "reproduced", {"emulate": "gfx1201"}),
@@ -379,8 +378,10 @@ def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):
         (published, "clean", {"arch": "gfx942"}),
         (local, "clean", cpu),
         (published, "clean", {"emulate": "gfx1100"}),
+        (local, "clean", {**cpu, "device": "Other", "parameters": {"width": 960}}),
         (published, "clean", {"vendor": "nvidia", "rocm": None}),
         (local, "inconclusive", {"arch": "gfx90a"}),
+        (local, "inconclusive", {**cpu, "device": "Small", "parameters": {"width": 8}}),
     ]
     runs = [load_run(make_run(folder, {MLP: verdict}, **stack)) for folder, verdict, stack in best_first]
     assert [_featured(case, Evidence([case], runs[start:]), [])[0].run for start in range(len(runs))] == runs
@@ -397,3 +398,9 @@ def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_p
     assert override in Renderer(tmp_path).html("tables.measured", evidence)
     assert override in Renderer(tmp_path).html("tables.history", case, *evidence.history(MLP), [], [], [])
     assert override in Renderer(tmp_path).html("stack.page", evidence.stacks[0], evidence.cases, [])
+
+
+def test_a_chapter_shows_the_parameters_that_ran(make_run, tmp_path):
+    case, run = find_case(MLP), load_run(make_run(tmp_path, {MLP: "reproduced"}, parameters={"width": 64}))
+    page = chapter_page(case, None, Evidence([case], [run]), Renderer(tmp_path), [])
+    assert "\nwidth = 64" in page and "width = 1920" not in page and "\nheight = 1080" in page

@@ -11,13 +11,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from casebook import results
 from casebook.gate.comparing import first_change
 from casebook.project import ROOT
+from casebook.runs.known_stacks import gather
 from casebook.runs.outputs import Picture, read_cells
 from casebook.runs.publishing import check_run, outdated_by
-from casebook.runs.records import json_schema
-from casebook.runs.store import load_run, load_runs
+from casebook.runs.records import Finding, json_schema
+from casebook.runs.store import load_run, load_runs, save_case
+from casebook.runs.surveyed import Surveyed
 from casebook.site.evidence import Evidence
+from casebook.site.render import Renderer
 
 # Never regenerate this run: it stands for all that users have stored in format 1.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1-run"
@@ -161,8 +165,71 @@ def test_a_run_that_decided_nothing_displaces_nothing(make_run, tmp_path, vendor
     assert Evidence([], [old, new]).stacks[0].results["one"].run == old
 
 
-@pytest.mark.parametrize(("vendor", "kept"), [("amd", True), ("cpu", False)])
-def test_a_check_that_a_changed_notebook_skips_is_kept_only_from_a_card(make_run, tmp_path, vendor, kept):
-    old = load_run(make_run(tmp_path, {"one": "clean", "two": "clean"}, vendor=vendor))
-    new = load_run(make_run(tmp_path, {"one": "skipped", "two": "clean"}, vendor=vendor, stale=True))
-    assert (old.outweighs(new, "one"), old.outweighs(new, "two")) == (kept, False)
+def survey(make_run, folder, cells, **stack):
+    """A stored survey with these `{operator: {state: cells}}`."""
+    run = load_run(make_run(folder, {SURVEY: "clean"}, parameters={"operators": ",".join(cells)}, **stack))
+    findings = [
+        Finding(
+            case=SURVEY,
+            check=f"{operator} forward",
+            evidence=run.stack.evidence,
+            verdict="reproduced" if "wrong" in states else "clean",
+            survey=Surveyed(operator=operator, backward=False, cells=states),
+        )
+        for operator, states in cells.items()
+    ]
+    save_case(run.folder, run.cases[SURVEY].model_copy(update={"findings": findings}), {"cells": []})
+    return load_run(run.folder)
+
+
+SURVEY, WRONG, SMALL = "operator-survey", {"right": ["small a"], "wrong": ["2^20 b"]}, {"right": ["small a"]}
+
+
+@pytest.mark.parametrize("stack", [{"vendor": "cpu"}, {"emulate": "gfx1201"}, {}], ids=["control", "emulated", "card"])
+@pytest.mark.parametrize(
+    ("first", "second", "shown"),
+    [
+        ({"mm": WRONG}, {"softmax": SMALL}, {"mm forward": "reproduced", "softmax forward": "clean"}),
+        ({"mm": WRONG}, {"softmax": WRONG}, {"mm forward": "reproduced", "softmax forward": "reproduced"}),
+        ({"mm": SMALL}, {"softmax": SMALL}, {"mm forward": "clean", "softmax forward": "clean"}),
+        ({"mm": WRONG}, {"mm": SMALL}, {"mm forward": "reproduced"}),
+    ],
+)
+def test_a_survey_displaces_only_what_it_tried_again(make_run, tmp_path, stack, first, second, shown):
+    old, new = survey(make_run, tmp_path / "results", first, **stack), survey(make_run, tmp_path, second, **stack)
+    assert outdated_by(new, tmp_path / "results") == []
+    [known] = gather([], [old, new])[0]
+    kept = [found for result in (*known.others[SURVEY], known.results[SURVEY]) for found in result.record.findings]
+    assert {found.check: found.verdict for found in kept} == shown
+    assert known.results[SURVEY].record.verdict == max(shown.values())
+    page = Renderer(tmp_path).html("stack.page", known, {}, [])
+    assert all(check in page for check, verdict in shown.items() if verdict == "reproduced")
+
+
+@pytest.mark.parametrize(("vendor", "verdict", "deleted"), [("cpu", "clean", 1), ("amd", "reproduced", 0)])
+def test_a_newer_verdict_on_the_same_check_displaces_all_but_a_cards(make_run, tmp_path, vendor, verdict, deleted):
+    old = survey(make_run, tmp_path / "results", {"mm": WRONG}, vendor=vendor)
+    new = survey(make_run, tmp_path, {"mm": {"right": ["small a", "2^20 b"]}, "softmax": SMALL}, vendor=vendor)
+    assert len(outdated_by(new, tmp_path / "results")) == deleted
+    assert gather([], [old, new])[0][0].results[SURVEY].record.verdict == verdict
+
+
+def test_a_strangers_secrets_are_not_published(casebook, make_run, tmp_path):
+    said = f"https://ada:hunter2@10.1.2.3/a refused hf_{'Zq7' * 11}, under ROCm 6.4.0.1"
+    outputs = [{"output_type": "stream", "name": "stdout", "text": [said]}]
+    packages = {"nvidia-cublas-cu12": "12.4.5.8"}
+    run = make_run(tmp_path / "theirs", {"one": "clean"}, reason=said, outputs=outputs, packages=packages)
+    assert [casebook("add", run, cwd=tmp_path).returncode for _ in range(2)] == [0, 0]
+    [published] = load_runs([tmp_path / "results"])[0]
+    scrubbed = "https://<secret>@<address>/a refused <secret>, under ROCm 6.4.0.1"
+    assert (published.findings[0].reason, published.stack.packages) == (scrubbed, packages)
+    assert read_cells(published.notebook_path("one"))[0].outputs == [scrubbed]
+    assert casebook("add", shutil.copytree(run, tmp_path / "results/by-hand"), cwd=tmp_path).returncode == 2
+
+
+def test_every_finding_is_a_row_of_a_data_frame(make_run, tmp_path):
+    run = make_run(tmp_path, {"one": ("reproduced", 101), "two": "clean"})
+    for table in (results(tmp_path), results(str(run))):
+        assert table.query("first_bad > 100")[["case", "arch"]].values.tolist() == [["one", "gfx1100"]]
+        assert table["started"].dt.year.tolist() == [2026, 2026]
+    assert {"device", "emulated", "reported"} <= set(results()["evidence"])

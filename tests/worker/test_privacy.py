@@ -11,7 +11,7 @@ def scrub_as(monkeypatch):
         monkeypatch.setattr("getpass.getuser", lambda: user)
         monkeypatch.setattr("platform.node", lambda: host)
         privacy._rules.cache_clear()
-        return privacy.scrub(text)
+        return privacy.without_names(text)
 
     yield scrub
     privacy._rules.cache_clear()

@@ -15,10 +15,10 @@ from casebook.cases.facts import (
     find_case,
     first_complaint,
     load_case,
-    read_text,
 )
 from casebook.cases.releases import release_of
 from casebook.cases.standing import Standing
+from casebook.cases.text_files import read_text
 
 __all__ = [
     "NAME_PATTERN",

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from casebook.cases.text_files import read_text
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
-from casebook.worker.text import decode_text
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
 
@@ -153,7 +153,7 @@ def _is_case(notebook: Path) -> bool:
 
 
 def _opens_a_case(notebook: Path) -> bool:
-    return "open_case" in decode_text(notebook.read_bytes(), "ignore")
+    return "open_case" in read_text(notebook)
 
 
 def find_case(name_or_path: str) -> Case:
@@ -170,14 +170,6 @@ def find_case(name_or_path: str) -> Case:
     if name_or_path not in cases:
         raise CasebookError(f'There is no case "{name_or_path}". {did_you_mean(name_or_path, list(cases))}')
     return cases[name_or_path]
-
-
-def read_text(path: Path) -> str:
-    """A text file, however an editor or PowerShell saved it."""
-    try:
-        return decode_text(path.read_bytes())
-    except UnicodeDecodeError:
-        raise CasebookError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
 
 
 def first_complaint(error: ValidationError) -> str:

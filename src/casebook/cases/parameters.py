@@ -8,7 +8,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from casebook.cases.facts import Case, Limits, read_text
+from casebook.cases.facts import Case, Limits
+from casebook.cases.text_files import read_text
 from casebook.problems import CasebookError, did_you_mean
 from casebook.stack.helper_modules import helper_files, source_in
 

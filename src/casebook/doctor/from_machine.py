@@ -103,7 +103,7 @@ class _Examination:
         if not self.frameworks:
             summary = "This Python has neither torch nor TensorFlow, so no sum was tried."
             fix = f"Name the right Python with `--python`, or install torch. {stack_advice.install_torch(card)}"
-            self.report.notes.append(Diagnosis("no-framework", summary, fix, stack_advice.TORCH_SOURCE))
+            self.report.doubt = Diagnosis("no-framework", summary, fix, stack_advice.TORCH_SOURCE)
         return self.report
 
     def _facts(self) -> Facts:

@@ -7,11 +7,13 @@ from casebook.cases.error_index import entries
 from casebook.doctor import stack_advice
 from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.facts import Facts
-from casebook.doctor.matcher import explain
+from casebook.doctor.health import unread_line
+from casebook.doctor.matcher import belongs_to, explain, messages_behind
 from casebook.doctor.paste import read_facts, tools_in
 from casebook.doctor.pasted_text import Text
 from casebook.doctor.report import Diagnosis, DoctorReport
 
+_LIST_GPUS = {"rocm-smi", "amd-smi", "a kernel log", "an RCCL log"}  # though perhaps with no name
 _NEXT_STEP = "Run `casebook doctor` with no file in the same environment, or paste `rocminfo` along with the whole log."
 
 
@@ -24,13 +26,17 @@ def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = Non
     for match in matches:
         (report.notes if match.entry.harmless else report.problems).append(Diagnosis.from_match(match))
 
-    report.understood = bool(tools or facts.programs or facts.gpus or facts.rocm or facts.packages or matches)
-    if not report.understood:
-        summary = "This text holds no message that the error index knows, and no output of a ROCm tool."
-        report.notes.append(Diagnosis("unknown-text", summary, _NEXT_STEP))
+    is_known = bool(tools or facts.programs or facts.gpus or facts.rocm or facts.packages or matches)
     if facts.torch_build in ("cuda", "cpu") and not report.problems and shown.hold(["torch-is-the-backend"]):
         # With no AMD GPU in sight, this may be a sound machine of another make.
-        report.notes.append(stack_advice.wrong_torch(facts.torch_build, facts, {entry.id: entry for entry in index}))
+        report.doubt = stack_advice.wrong_torch(facts.torch_build, facts, {entry.id: entry for entry in index})
+    elif not is_known:
+        summary = "This text holds no message that the error index knows, and no output of a ROCm tool."
+        report.doubt, report.understood = Diagnosis("unknown-text", summary, _NEXT_STEP), False
+    elif not report.problems:
+        shows_a_gpu = bool(facts.gpus or matches or set(tools) & _LIST_GPUS)
+        shows_a_gpu |= shown.hold(["work-finished|torch-sees-a-gpu|jax-has-gpu"])
+        report.doubt = _doubt(raw, messages_behind(matches, index), shows_a_gpu)
     if tools and not facts.gpus and not report.problems:
         summary = "The paste names no AMD GPU. It may be cut short, and some tools print no names."
         fix = "Paste all of `rocminfo`, or run `casebook doctor` on the machine."
@@ -39,6 +45,15 @@ def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = Non
     if not shown.hold(["ggml"]):  # llama.cpp and Ollama run none of the cases' workloads
         report.add_cases(cases, results)
     return report
+
+
+def _doubt(raw: str, harmless: list[str], shows_a_gpu: bool) -> Diagnosis | None:
+    if line := unread_line(raw, lambda line: belongs_to(line, harmless)):
+        summary = "This line is no error that `doctor` knows, but nothing after it shows that the work went well."
+        return Diagnosis("line-not-understood", summary, _NEXT_STEP, line=line)
+    if not shows_a_gpu:
+        return Diagnosis("no-sign-of-health", "This text shows no error, but no working GPU either.", _NEXT_STEP)
+    return None
 
 
 def _about_the_gpus(facts: Facts, for_torch: bool) -> list[Diagnosis]:

@@ -75,12 +75,11 @@ def explain(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[M
     matches = _matches(text, index, shown) or _typed(text, index, shown)
     if not any(_stops(match.entry) for match in matches):
         # Whatever did match is no reason to stop, so its own lines are not the failure.
-        ids = {match.entry.id for match in matches}
-        known = [string for entry in index if ids & {entry.id, *entry.explained_by} for string in entry.strings]
+        known = messages_behind(matches, index)
         accept_echo = all(match.entry.harmless for match in matches)
 
         def is_excused(line: str) -> bool:
-            return Circumstances(Text(line)).hold(["routine-line"]) or _belongs_to(line, known)
+            return Circumstances(Text(line)).hold(["routine-line"]) or belongs_to(line, known)
 
         line = failing_line(text, is_excused, accept_echo)
         if line := line or (line_with_a_sign(text, is_excused) if accept_echo else None):
@@ -88,7 +87,13 @@ def explain(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[M
     return sorted(matches, key=lambda match: (match.entry.harmless, match.entry.survived))
 
 
-def _belongs_to(line: str, messages: list[str]) -> bool:
+def messages_behind(matches: list[Match], index: list[IndexEntry]) -> list[str]:
+    """Those of the entries that matched, and of the entries that they explain."""
+    ids = {match.entry.id for match in matches}
+    return [string for entry in index if ids & {entry.id, *entry.explained_by} for string in entry.strings]
+
+
+def belongs_to(line: str, messages: list[str]) -> bool:
     """It holds one of them, or is a piece of one that a terminal wrapped."""
     return any(Text(line).says(message) or words_of(line) in words_of(message) for message in messages)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
+from casebook.cases import text_files
 from casebook.problems import CasebookError
-from casebook.worker.text import decode_text, encoding_of
 
 LIMIT_BYTES = 200_000_000
 
@@ -70,17 +70,14 @@ def decode(data: bytes, name: str) -> str:
     for magic, complaint in _NOT_TEXT.items():
         if data.startswith(magic):
             raise CasebookError(f"{name} {complaint}")
-    # Text that `cmd` appended to PowerShell's file is not UTF-16, and shows as a plain word.
-    if encoding_of(data) == "utf-16" and not re.search(rb"[a-z]{4} [a-z]{2}", data[-100_000:]):
-        return decode_text(data, errors="ignore")
-    # Every message is ASCII, so dropping zero bytes reads any other wide or mixed encoding.
-    return data.replace(b"\0", b"").decode("utf-8", errors="ignore")
+    return text_files.decode(data)
 
 
 class Text:
     """ASCII with no colours, control characters or Markdown emphasis, searched without regard to case."""
 
     def __init__(self, raw: str) -> None:
+        raw = raw.replace("\0", "")
         if not raw.isascii():
             for look_alike, plain in LOOK_ALIKES.items():
                 raw = raw.replace(look_alike, plain)

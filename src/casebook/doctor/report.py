@@ -65,7 +65,12 @@ class DoctorReport:
     notes: list[Diagnosis] = field(default_factory=list)
     checks: dict[str, str] = field(default_factory=dict)  # what else was looked at, and what was seen
     cases: list[RelevantCase] = field(default_factory=list)
-    understood: bool = True
+    understood: bool = True  # whether the text is of a kind that the doctor knows
+    doubt: Diagnosis | None = None  # why health is not shown, though no problem may have been found
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.problems else 2 if self.doubt else 0
 
     def add_problem(self, problem: Diagnosis) -> None:
         if all(known.id != problem.id for known in self.problems):
@@ -96,7 +101,7 @@ class DoctorReport:
             "packages": self.facts.packages,
             "programs": self.facts.programs,
             "problems": [asdict(problem) for problem in self.problems],
-            "notes": [asdict(note) for note in self.notes],
+            "notes": [asdict(note) for note in filter(None, [self.doubt, *self.notes])],
             "cases": [asdict(case) for case in self.cases],
             "checks": self.checks,
         }
@@ -109,7 +114,8 @@ class DoctorReport:
         width = max((len(label) for label, _ in rows), default=0)
         blocks = ["\n".join(f"{label:{width}}  {value}" for label, value in rows)]
         blocks += [_paragraph(f"Problem {n}", problem) for n, problem in enumerate(self.problems, 1)]
-        blocks += ["No known problem was found in what was checked."] * (self.understood and not self.problems)
+        blocks += ["No known problem was found in what was checked."] * (self.exit_status == 0)
+        blocks += [_paragraph("Note" if self.problems else "Cannot tell", self.doubt)] if self.doubt else []
         blocks += [_paragraph("Note", note) for note in self.notes]
         if self.cases:
             lines = [f"  {case.case}: {case.title} ({case.why})" for case in self.cases]

@@ -53,8 +53,9 @@ def clang(*arguments: str | Path) -> None:
     _run("clang", "-no-canonical-prefixes", f"--sysroot={root}", f"-resource-dir={clang_headers(root)}", *arguments)
 
 
-def link(*arguments: str | Path) -> None:
-    _run("lld", "-flavor", "gnu", "-shared", *arguments)
+def link(output: Path, *arguments: str | Path) -> None:
+    # From its folder, as lld takes a % in the output's path for a place to put a random letter.
+    _run("lld", "-flavor", "gnu", "-shared", *arguments, "-o", output.name, folder=output.parent)
 
 
 def shared_library(
@@ -79,7 +80,7 @@ def shared_library(
         needed = [glibc().root / LIBRARY_FOLDER / name for name in ("libc.so.6", "libm.so.6")]
         needed += [compiler().root / LIBRARY_FOLDER / name for name in ("libstdc++.so.6", "libgcc_s.so.1")]
         naming = [f"-soname={soname}", f"--version-script={script}", "--undefined-version"] if soname else []
-        link(compiled, "-Bsymbolic", "--as-needed", *needs, *needed, *naming, "-o", linked)
+        link(linked, compiled, "-Bsymbolic", "--as-needed", *needs, *needed, *naming)
         _manifest(path).unlink(missing_ok=True)
         linked.replace(path)
         write_manifest(_manifest(path), path.parent, [path.name])
@@ -105,8 +106,10 @@ def compiled_folder() -> Path:
     return emulator_cache() / f"compiled-{digest.hexdigest()[:12]}"
 
 
-def _run(tool: str, *arguments: str | Path) -> None:
+def _run(tool: str, *arguments: str | Path, folder: Path | None = None) -> None:
     command = [*loader(), str(compiler().root / f"usr/lib/llvm-{LLVM}/bin/{tool}"), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+    )
     if done.returncode:
         raise CompileError(f"{tool} failed: {done.stderr[:3000]}")

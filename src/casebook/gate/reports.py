@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 import junitparser
 
+from casebook.privacy import scrub
 from casebook.problems import CasebookError
 from casebook.terminal import plain
 
@@ -87,7 +88,7 @@ def require_writable(*paths: Path | None) -> None:
 
 
 def _line(text: str) -> str:
-    return " ".join(re.sub("[\ud800-\udfff\ufffe\uffff]", "", plain(text)).split())
+    return " ".join(re.sub("[\ud800-\udfff\ufffe\uffff]", "", scrub(plain(text))).split())
 
 
 def _code(text: str) -> str:

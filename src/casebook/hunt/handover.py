@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from casebook.hunt.reproducing import Reproducer
+from casebook.privacy import scrub
 from casebook.runs.records import StackFacts
 from casebook.watching.faults import FLOATS, Fault, spell_sizes
-from casebook.worker.privacy import scrub
 from casebook.worker.replay.recipe import Recipe, Variation, input_lines, return_line, setting_lines
 
 

@@ -19,6 +19,7 @@ from casebook.hunt.replaying import Replayer
 from casebook.hunt.reproducing import plain_reproducer, write_reproducer
 from casebook.hunt.shrinking import shrink
 from casebook.hunt.summary import Hunt
+from casebook.privacy import scrub_strings
 from casebook.problems import CasebookError
 from casebook.runner.stacks_file import NamedStack
 from casebook.runs.records import StackFacts
@@ -28,7 +29,6 @@ from casebook.watching.faults import Fault
 from casebook.watching.launch import Command
 from casebook.watching.script import libraries_for, read_script
 from casebook.watching.session import Session, script_stack
-from casebook.worker.privacy import scrub_strings
 from casebook.worker.replay.probes import cut_saved_inputs
 
 _SCRIPT_SECONDS = 300

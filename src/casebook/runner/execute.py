@@ -23,6 +23,7 @@ from nbclient.exceptions import DeadKernelError
 from casebook.cases import Case
 from casebook.cases.parameters import Parameters, case_digest, declared_parameters, read_notebook
 from casebook.chapter.context import RunContext
+from casebook.privacy import scrub
 from casebook.project import ROOT
 from casebook.runs.exhibits import METADATA_KEY
 from casebook.runs.outputs import is_progress
@@ -30,7 +31,6 @@ from casebook.runs.records import CaseRecord, Finding, NotebookJson, StackFacts
 from casebook.stack import Inspection
 from casebook.stack.relay import Ticket
 from casebook.worker.oracle import VERSION as ORACLE_VERSION
-from casebook.worker.privacy import scrub
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Fields that hold names and code, in which a user called "mlp" must not be looked for.

@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from casebook.cases import Case
 from casebook.cases.standing import Observation
 from casebook.problems import CasebookError
-from casebook.runs.records import CaseRecord, Header, StackFacts, add_up
+from casebook.runs.displacement import is_verdict, left_standing, says_more
+from casebook.runs.records import CaseRecord, Finding, Header, StackFacts, add_up
 from casebook.runs.shipped import usual_results
 from casebook.runs.store import Run, load_run, read_json, stack_slug
 
@@ -25,6 +26,9 @@ class Result:
     record: CaseRecord
     stack_id: str
     stale: bool
+
+    def with_only(self, findings: list[Finding]) -> "Result":
+        return replace(self, record=self.record.model_copy(update={"findings": findings}))
 
     @property
     def link(self) -> str:
@@ -49,6 +53,25 @@ class KnownStack:
     facts: StackFacts
     runs: list[Run] = field(default_factory=list)
     results: dict[str, Result] = field(default_factory=dict)  # the newest of each case, unless an older says more
+    others: dict[str, list[Result]] = field(default_factory=dict)  # other runs' verdicts that nothing has replaced
+
+    def add(self, new: Result) -> None:
+        """`new` is newer than every result so far."""
+        case, on_card = new.record.case, self.facts.is_amd_hardware
+        old = self.results.setdefault(case, new)
+        if old is new:
+            return
+        if not says_more(old.record, new.record, on_card):
+            self.results[case] = new
+        earlier = [*self.others.get(case, []), *([old] if self.results[case] is new else [])]
+        others = [it.with_only(left_standing(it.record, new.record, on_card)) for it in earlier]
+        if self.results[case] is old:
+            said = {(found.check, found.evidence, found.verdict) for found in old.record.findings}
+            adds = [
+                it for it in new.record.findings if is_verdict(it) and (it.check, it.evidence, it.verdict) not in said
+            ]
+            others.append(new.with_only(adds))
+        self.others[case] = [result for result in others if result.record.findings]
 
 
 def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[Result]]:
@@ -64,8 +87,7 @@ def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[R
         stack.runs.append(run)
         for case, record in run.cases.items():
             results.append(result := Result(run, record, name, case in by_name and record.is_stale(by_name[case])))
-            if case not in stack.results or not stack.results[case].run.outweighs(run, case):
-                stack.results[case] = result
+            stack.add(result)
     return list(stacks.values())[::-1], results
 
 

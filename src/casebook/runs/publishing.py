@@ -12,8 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from casebook.cases import first_complaint
+from casebook.privacy import scrub_strings, without_secrets
 from casebook.problems import CasebookError
+from casebook.runs.displacement import left_standing, says_more
 from casebook.runs.outputs import read_cells
+from casebook.runs.records import CaseRecord, Header
 from casebook.runs.store import (
     MAX_RUN_BYTES,
     Run,
@@ -81,10 +87,9 @@ def check_run(run: Run) -> int:
     """The run's size in bytes. Raises CasebookError if it is not fit to publish."""
     if not run.cases:
         raise CasebookError(f"{run.folder} has no finished case.")
-    files = [run.folder / "run.json"]
+    files = _files_of(run)
     for case in run.cases:
         read_cells(run.notebook_path(case))
-        files += [run.notebook_path(case), run.notebook_path(case).with_suffix(".json")]
     if (size := sum(path.stat().st_size for path in files)) > MAX_RUN_BYTES:
         raise CasebookError(f"{run.folder} takes {size / 10**6:.1f} MB, over the limit of {MAX_RUN_BYTES // 10**6} MB.")
     for path in files:
@@ -101,7 +106,7 @@ def destination(run: Run, results: Path) -> Path:
 
 
 def outdated_by(run: Run, results: Path) -> list[Run]:
-    """Earlier copies of this run, and older runs that anyone can repeat, if it has every case that they have."""
+    """The published runs that this one makes needless: earlier copies of it, and older runs that anyone can repeat."""
     published = destination(run, results)
     return [
         old
@@ -110,17 +115,44 @@ def outdated_by(run: Run, results: Path) -> list[Run]:
         and old.folder != published
         and old.folder.resolve() != run.folder.resolve()
         and (old.header == run.header or (old.header.started < run.header.started and _repeats(old, run)))
+        and not any(_loses(record, run.cases[case], old.stack.is_amd_hardware) for case, record in old.cases.items())
     ]
 
 
+def _loses(old: CaseRecord, new: CaseRecord, on_card: bool) -> bool:
+    return bool(left_standing(old, new, on_card)) or says_more(old, new, on_card)
+
+
 def _repeats(old: Run, new: Run) -> bool:
-    """A control on the same device, or the same emulated stack, with no verdict lost. Never a run on an AMD card."""
-    if any(old.outweighs(new, case) for case in old.cases):
-        return False
+    """A control on the same device, or the same emulated stack with the same verdicts. Never a run on an AMD card."""
     if new.stack.emulator:
         kept = all(record.verdict == new.cases[case].verdict for case, record in old.cases.items())
         return kept and (old.stack.emulator, old.stack.rocm) == (new.stack.emulator, new.stack.rocm)
     return new.stack.is_control and (old.stack.vendor, old.stack.device) == (new.stack.vendor, new.stack.device)
+
+
+def without_its_secrets(run: Run) -> Run:
+    """`publish` does the same for its notebooks."""
+    try:
+        cases = {case: CaseRecord(**_scrubbed(record.model_dump(mode="json"))) for case, record in run.cases.items()}
+        return Run(run.folder, Header(**_scrubbed(run.header.model_dump(mode="json"))), cases)
+    except ValidationError as error:
+        raise CasebookError(
+            f"{run.folder} has a secret that must be taken out by hand: {first_complaint(error)}"
+        ) from None
+
+
+def holds_secrets(run: Run) -> bool:
+    return any(_scrubbed(stored := read_json(path)) != stored for path in _files_of(run))
+
+
+def _scrubbed(stored: Any) -> Any:
+    return scrub_strings(stored, without_secrets, skip={"image/png"})
+
+
+def _files_of(run: Run) -> list[Path]:
+    notebooks = list(map(run.notebook_path, run.cases))
+    return [run.folder / "run.json", *notebooks, *(path.with_suffix(".json") for path in notebooks)]
 
 
 def publish(run: Run, results: Path) -> Path:
@@ -128,7 +160,7 @@ def publish(run: Run, results: Path) -> Path:
     with whole_folder(folder := destination(run, results)) as draft:
         write_whole(draft / "run.json", run.header.model_dump_json(indent=1))
         for case, record in run.cases.items():
-            save_case(draft, record, _inert(read_json(run.notebook_path(case))))
+            save_case(draft, record, _scrubbed(_inert(read_json(run.notebook_path(case)))))
     for old in outdated:
         shutil.rmtree(old.folder, ignore_errors=True)
     return folder

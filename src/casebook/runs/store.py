@@ -21,7 +21,6 @@ from casebook.problems import CasebookError
 from casebook.runs.records import (
     DECIDED,
     FORMAT,
-    INCIDENTAL,
     CaseRecord,
     Finding,
     Header,
@@ -73,20 +72,6 @@ class Run:
     @property
     def operators(self) -> Operators | None:
         return add_up(finding.operators for finding in self.findings)
-
-    def outweighs(self, newer: "Run", case: str) -> bool:
-        """Whether a newer run of the same stack says less of a case, and so must not take this one's place."""
-        old, new = self.cases[case], newer.cases[case]
-        if new.verdict == "reproduced" and old.verdict != "reproduced":
-            return False
-        asked = [{name: it.parameters[name] for name in it.parameters.keys() - INCIDENTAL} for it in (old, new)]
-        if old.versions == new.versions and old.verdict == "reproduced" != new.verdict and asked[0] != asked[1]:
-            return True  # other sizes, as in a sweep, do not take a fault back
-        if old.versions == new.versions:
-            return (old.decided and not new.decided) or new.decided_checks < old.decided_checks
-        # A revised case may skip a check on purpose. Anyone can repeat a control or the emulator, so theirs may go.
-        on_purpose = new.verdict in ("skipped", None) and not (newer.decided_nothing or self.stack.is_amd_hardware)
-        return old.decided and not new.decided and not on_purpose
 
     def notebook_path(self, case: str) -> Path:
         return self.folder / "cases" / f"{case}.ipynb"

@@ -12,6 +12,7 @@ from casebook.cases import all_cases, read_text
 from casebook.problems import CasebookError
 from casebook.runs.records import json_schema
 from casebook.runs.store import load_runs
+from casebook.runs.table import findings_table
 from casebook.site import downloads, lookup
 from casebook.site.chapters import chapter_page, find_lead
 from casebook.site.delivery import check_destination, deliver
@@ -58,7 +59,7 @@ def build_book(results: list[Path], out: Path) -> list[str]:
         _run_jupyter_book(source)
         explain_terms(render.site, [f"notebooks/{case.name}.html" for case in cases] + ["book/index.html"])
         write_stack_pages(evidence, render, complaints)
-        rows = downloads.finding_rows(evidence)
+        rows = findings_table(evidence.results, cases)
         render.store("downloads/findings.csv", downloads.as_csv(rows))
         render.store("downloads/findings.json", downloads.as_json(rows))
         render.store("downloads/run.schema.json", json.dumps(json_schema(), indent=1))

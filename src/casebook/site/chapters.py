@@ -1,5 +1,6 @@
 """A chapter: today's prose and code, with the outputs of the run that shows the case best."""
 
+import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,13 +69,15 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Evidence, render: Rend
     for path in _files_beside(case):
         downloads[path.name] = render.store(f"downloads/{case.name}/{path.name}", path.read_bytes())
 
-    opening = render.block("chapter.opening", case, shown, lead, downloads, target_to_emulate(case))
+    own = _own_parameters(case, shown.record) if shown else {}
+    of_lead = _own_parameters(case, lead.result.record) if lead else {}
+    opening = render.block("chapter.opening", case, shown, lead, downloads, target_to_emulate(case), own, of_lead)
     parts = [f"# {markdown_text(case.title)}", opening]
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             parts.append(re.sub(r"\A\s*# .*", "", cell.source))
         elif cell.cell_type == "code" and cell.source.strip():
-            parts.append(_code(cell))
+            parts.append(_code(cell, own))
             if matching := next(outputs):
                 parts.append(render.block("chapter.outputs", matching, shown and shown.run.stack, scripts))
     parts += ["## Results on every stack", _results(case, evidence, render)]
@@ -103,11 +106,12 @@ def _results(case: Case, evidence: Evidence, render: Renderer) -> str:
 
 def _survey_pictures(case: Case, evidence: Evidence) -> list[tuple[Result, Picture]]:
     pictures = []
-    for stack in [stack for stack in evidence.stacks if case.name in stack.results][:STACKS_WITH_FIGURES]:
-        result = stack.results[case.name]
+    stacks = [stack for stack in evidence.stacks if case.name in stack.results]
+    surveys = [it for stack in stacks for it in (stack.results[case.name], *stack.others.get(case.name, []))]
+    for result in surveys[:STACKS_WITH_FIGURES]:
         if passes := [found.survey for found in result.record.findings if found.survey]:
             drawn, caption = picture.draw_survey(passes), picture.describe(passes)
-            figure = Figure(caption=caption, alt=picture.ALT + caption, evidence=stack.facts.evidence)
+            figure = Figure(caption=caption, alt=picture.ALT + caption, evidence=result.run.stack.evidence)
             pictures.append((result, Picture(figure, as_png(drawn), drawn.canvas.get_width_height())))
     return pictures
 
@@ -130,23 +134,24 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
     shown_by = {found.evidence for found in record.findings if found.verdict == "reproduced"}
     emulated = bool(stack.emulator) and record.decided
     is_local = _is_local(result)
+    is_usual = is_local and not _own_parameters(case, record).keys() - INCIDENTAL  # a trial with -p must earn its place
     return (
         not result.stale,
         not record.error,
-        is_local and _has_own_parameters(case, record),  # whoever set them builds the book to see what they did
         on_card and at_fault,
-        case.kind == "survey" and (is_local, stack.vendor != "cpu" and not stack.emulator),  # a GPU reaches every limit
+        case.kind == "survey" and (is_usual, stack.vendor != "cpu" and not stack.emulator),  # a GPU reaches every limit
         emulated and at_fault,
         "emulated" in shown_by,  # even where the stack is not to blame, as with a kernel built for another system
         "artifact" in shown_by,
         record.decided,
         on_card,
-        is_local,
+        is_usual,
         at_fault,
         emulated,
         emulated and stack.rocm == DEFAULT_RELEASE,
         emulated and stack.arch == target_to_emulate(case),
         len(record.decided_checks),
+        is_local,
         (stack.arch, stack.rocm) == (target_to_emulate(case), DEFAULT_RELEASE),
         run.header.started,
     )
@@ -156,9 +161,23 @@ def _is_local(result: Result) -> bool:
     return result.run.folder.parent == LOCAL_RUNS.resolve()
 
 
-def _has_own_parameters(case: Case, record: CaseRecord) -> bool:
+def _own_parameters(case: Case, record: CaseRecord) -> dict[str, Any]:
+    """Those that the run gave another value than today's default."""
     defaults = declared_parameters(case)
-    return any(value != defaults.get(name) for name, value in record.parameters.items() if name not in INCIDENTAL)
+    return {name: value for name, value in record.parameters.items() if value != defaults.get(name, value)}
+
+
+def _as_it_ran(source: str, parameters: dict[str, Any]) -> str:
+    """The parameters cell, with these values in place of its own."""
+    lines = source.encode().split(b"\n")
+    for statement in reversed(ast.parse(source).body):
+        match statement:
+            case ast.Assign([ast.Name(name)], old) | ast.AnnAssign(ast.Name(name), _, ast.expr() as old):
+                if name in parameters:
+                    first, last = old.lineno - 1, old.end_lineno or old.lineno
+                    before, after = lines[first][: old.col_offset], lines[last - 1][old.end_col_offset :]
+                    lines[first:last] = [before + repr(parameters[name]).encode() + after]
+    return b"\n".join(lines).decode()
 
 
 def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Result | None, list[StoredCell]]:
@@ -167,9 +186,6 @@ def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Re
 
 def _best_first(case: Case, evidence: Evidence, complaints: list[str]) -> Iterator[tuple[Result, list[StoredCell]]]:
     candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
-    # A trial may decide less than its stack's earlier run, and is still what its owner came to see.
-    local = [it for it in evidence.results if it.record.case == case.name and _is_local(it)]
-    candidates += [it for it in local[-1:] if _has_own_parameters(case, it.record)]
     for result in sorted(candidates, key=partial(_merit, case), reverse=True):
         try:
             if cells := read_cells(result.run.notebook_path(case.name)):  # a wheel holds only the best notebooks
@@ -178,10 +194,11 @@ def _best_first(case: Case, evidence: Evidence, complaints: list[str]) -> Iterat
             complaints.append(str(error))
 
 
-def _code(cell: Any) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", cell.source))])
-    listing = f"{fence}python\n{cell.source}\n{fence}"
+def _code(cell: Any, parameters: dict[str, Any]) -> str:
     tags = cell.metadata.get("tags", [])
+    source = _as_it_ran(cell.source, parameters) if "parameters" in tags else cell.source
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", source))])
+    listing = f"{fence}python\n{source}\n{fence}"
     if not {"parameters", "hide-input"} & set(tags):
         return listing
     defined = re.findall(r"^def (\w+)", cell.source, re.M)

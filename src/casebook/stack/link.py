@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from casebook.privacy import without_secrets
 from casebook.problems import CasebookError
 from casebook.stack.messages import LinkOptions, Reply, Request
 from casebook.worker.link import bootstrap, wire
@@ -90,6 +91,9 @@ class Link:
             while "report" in (reply := self._receive(message["timeout"] + 60, "its Python went away")):
                 if on_report:
                     on_report(reply["report"])
+            for said in ("detail", "stderr"):  # before anything shortens a secret, or draws it in a picture
+                if said in reply:
+                    reply[said] = without_secrets(reply[said])
             return reply
         except BaseException:
             self.close()

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from casebook.cases.text_files import decode
 from casebook.problems import CasebookError
-from casebook.worker.text import decode_python, decode_text
 
 _LEADS_TO = {"miopen": r"[Cc]onv\w*[123]d|LSTM|GRU|RNN", "rocsolver": r"linalg\.|cholesky|inverse"}
 
@@ -45,13 +45,13 @@ def _files_of(root: Path, module: str) -> list[Path]:
 def libraries_for(script: Path, root: Path | None = None) -> list[str]:
     """What the emulator should fetch before the script's time starts. It fetches any other on first use."""
     files = files_to_send(script, root) if script.is_file() else {}
-    source = "".join(decode_text(file, errors="ignore") for file in files.values())
+    source = "".join(map(decode, files.values()))
     return ["hipblaslt", "rocblas", *(library for library, words in _LEADS_TO.items() if re.search(words, source))]
 
 
 def _imported(source: bytes) -> Iterator[str]:
     try:
-        tree = ast.parse(decode_python(source))
+        tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return  # running it will say so
     for node in ast.walk(tree):

@@ -33,19 +33,10 @@ _ABSOLUTE_PATH = re.compile(r"""(?<![\w.:/\\>)\]])(?:~|[A-Za-z]:)?(?:[\\/]+[^\\/
 _TEMPORARY = r"[\\/](?:te?mp|shm|scratch)[\\/]+"
 
 
-def scrub(text: str) -> str:
+def without_names(text: str) -> str:
     for pattern, replacement in _rules():
         text = pattern.sub(replacement, text)
     return text
-
-
-def scrub_strings(data: Any) -> Any:
-    """Plain data with each string scrubbed. JSON's own escapes would hide a name, or be broken by taking one out."""
-    if isinstance(data, dict):
-        return {key: scrub_strings(item) for key, item in data.items()}
-    if isinstance(data, (list, tuple)):
-        return [scrub_strings(item) for item in data]
-    return scrub(data) if isinstance(data, str) else data
 
 
 @functools.lru_cache(maxsize=None)

@@ -47,7 +47,7 @@ def code_object(source, lanes=32):
         if not path.exists():
             code.write_text(source)
             toolchain.clang(*flags(lanes), "-c", code, "-o", compiled)
-            toolchain.link(compiled, "-o", linked)
+            toolchain.link(linked, compiled)
             linked.replace(path)
     return path.read_bytes()
 

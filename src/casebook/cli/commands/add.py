@@ -13,11 +13,27 @@ def command(
 ) -> None:
     """Check a run, show what it holds, and publish it into results/."""
     from casebook.cli.run_table import print_run
-    from casebook.runs.publishing import check_run, destination, opened_run, outdated_by, publish
+    from casebook.problems import CasebookError
+    from casebook.runs.publishing import (
+        check_run,
+        destination,
+        holds_secrets,
+        opened_run,
+        outdated_by,
+        publish,
+        without_its_secrets,
+    )
     from casebook.terminal import plain
 
     with opened_run(path) as run:
         size = check_run(run)
+        if holds_secrets(run):
+            if run.folder.resolve().parent.name == results.resolve().name:  # as in a pull request
+                raise CasebookError(
+                    f"{run.folder} holds a secret or an address. Move it out of {results}, and add it from there."
+                )
+            print("It holds a secret or a network address, which the published copy leaves out.")
+            run = without_its_secrets(run)
         print_run(run)
         stack = run.stack
         packages = ", ".join(f"{name} {version}" for name, version in stack.packages.items())

@@ -35,10 +35,9 @@ def command(
         print_json(report.as_json())
     elif report.understood:
         print(report.as_text())
-    if not report.understood:
-        note = report.notes[0]
-        raise CasebookError(f"{note.summary} {note.fix}")
-    raise typer.Exit(1 if report.problems else 0)
+    if report.doubt and not report.understood:
+        raise CasebookError(f"{report.doubt.summary} {report.doubt.fix}")
+    raise typer.Exit(report.exit_status)
 
 
 def _read(file: str) -> str:

@@ -198,8 +198,8 @@ class _Supervisor:
         outcome = self._await(worker, request["timeout"]) or _death(worker.wait(10), kills_before)
         if emulators.own_emulator():
             outcome.setdefault("activity", {})  # a worker that died has told of none
-        outcome["detail"] = privacy.scrub(outcome["detail"])
-        outcome["stderr"] = privacy.scrub(worker.new_output())
+        outcome["detail"] = privacy.without_names(outcome["detail"])
+        outcome["stderr"] = privacy.without_names(worker.new_output())
         if request["fresh"] or outcome["status"] != "ok":
             self._retire()
         return outcome

@@ -16,10 +16,10 @@ import threading
 import time
 import traceback
 import types
+from importlib.util import decode_source
 from typing import Any, Callable, Iterator, NamedTuple
 
 from casebook.worker.errors import classify_exception
-from casebook.worker.text import decode_python
 from casebook.worker.watch.messages import Invocation, Note, ScriptEnd, TimeLimits
 from casebook.worker.watch.scratch import shared_slots
 
@@ -94,7 +94,7 @@ def _execute(script: Script, main: Any) -> None:
         return
     main.__file__ = script.path
     with open(script.path, "rb") as file:
-        source = decode_python(file.read())
+        source = decode_source(file.read())
     linecache.cache[script.path] = (len(source), None, source.splitlines(True), script.path)
     exec(compile(source, script.path, "exec", dont_inherit=True), vars(main))
 
