@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 
-from casebook.emulator.starting import emulated_python, prepare
+from casebook.emulator.launcher import emulated_python, prepare
 
 EDGE_LAYER, SQUARE_LAYER = (256, 3, 524_289), (256, 256, 262_144)
 ONE_CALL = "import torch; torch.nn.Linear({}, {}).requires_grad_(False).cuda()(torch.ones({}, 256, device='cuda'))"

@@ -5,7 +5,7 @@ python benchmarks/emulator/upstream.py [--target GFX] [--rocm VERSION]
 
 import argparse
 
-from casebook.emulator.starting import prepare, python_command
+from casebook.emulator.launcher import prepare, python_command
 from casebook.stack import Stack
 from casebook.worker.oracle import judge, product_reference
 

@@ -4,7 +4,7 @@ from bitsandbytes_loader import LOADER, ask_loader
 from casebook.cases import all_cases
 from casebook.cases.error_index import entries
 from casebook.doctor.matcher import messages_in
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.pasted_text import Paste
 from casebook.downloads import Unavailable, fetch
 from rocm_packages import BITSANDBYTES, files_of
 
@@ -68,7 +68,7 @@ def test_the_real_loaders_and_a_stack_without_its_library(run_case, with_bitsand
     found = run.finding(CHECK)
     assert (run.status, found["verdict"]) == (1, "reproduced")
     assert found["reason"].endswith("Configured ROCm binary not found at libbitsandbytes_rocm83.so")
-    assert [entry.id for entry, _ in messages_in(Text(found["reason"]), entries(all_cases()))] == [
+    assert [entry.id for entry, _ in messages_in(Paste(found["reason"]), entries(all_cases()))] == [
         "bitsandbytes-no-library"
     ]
 

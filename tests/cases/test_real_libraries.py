@@ -4,7 +4,7 @@ import pytest
 
 from casebook import CasebookError
 from casebook.cases import find_case
-from casebook.emulator.starting import prepare, python_command
+from casebook.emulator.launcher import prepare, python_command
 
 pytestmark = pytest.mark.slow
 

@@ -7,13 +7,13 @@ import pytest
 
 from casebook.cases import Case, all_cases, find_case
 from casebook.cases.standing import Observation, assess
-from casebook.doctor.from_paste import diagnose_paste
+from casebook.doctor.paste_diagnosis import diagnose_paste
 from casebook.hunt.known import known_case
 from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
 from casebook.runs.store import load_runs
-from casebook.site.evidence import Evidence
 from casebook.site.lookup import picker_script
+from casebook.site.tables import Tables
 
 MLP, CRASH = "mlp-large-batch", "fp16-product-crash"
 
@@ -125,7 +125,7 @@ def test_the_doctor_and_the_picker_agree(make_run, tmp_path):
     make_run(tmp_path, {MLP: "reproduced"}, emulate="gfx1151")
     make_run(tmp_path, {MLP: "clean"}, emulate="gfx1200", rocm="7.0.0")
     cases = all_cases()
-    picker = json.loads(picker_script(Evidence(cases, load_runs([tmp_path])[0])).partition("=")[2].rstrip(";\n"))
+    picker = json.loads(picker_script(Tables(cases, load_runs([tmp_path])[0])).partition("=")[2].rstrip(";\n"))
     bases = set()
     for arch in ("gfx803", "gfx942", "gfx1100", "gfx1103", "gfx1151", "gfx1200", "gfx1201"):
         for rocm, letters in zip(picker["releases"], picker["grid"][arch], strict=True):

@@ -6,7 +6,7 @@ import venv
 
 import pytest
 
-from casebook.doctor.from_machine import diagnose_machine
+from casebook.doctor.machine_diagnosis import diagnose_machine
 from casebook.stack import Stack
 from casebook.worker.machine.description import describe
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from casebook.cases import Case
 from casebook.cases.error_index import entries
 from casebook.doctor import pasted_text as text_module
-from casebook.doctor.from_paste import diagnose_paste
+from casebook.doctor.paste_diagnosis import diagnose_paste
 from casebook.doctor.pasted_text import decode
 from casebook.doctor.products import likely_arch
 from casebook.problems import CasebookError

@@ -9,8 +9,8 @@ import pytest
 from casebook.cases import all_cases
 from casebook.cases.error_index import entries
 from casebook.doctor.circumstances import definitions
-from casebook.doctor.from_paste import diagnose_paste
 from casebook.doctor.matcher import UNKNOWN, all_advice
+from casebook.doctor.paste_diagnosis import diagnose_paste
 
 LOGS = tomllib.loads(Path(__file__).with_name("logs.toml").read_text())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from casebook import CasebookError
-from casebook.emulator.starting import emulated_python, prepare
+from casebook.emulator.launcher import emulated_python, prepare
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import pytest
 
 from casebook import CasebookError, downloads
 from casebook.downloads import Unavailable
-from casebook.emulator import debian, starting, toolchain
+from casebook.emulator import debian, launcher, toolchain
 from casebook.emulator.builds import find_build
 from casebook.emulator.cards import CARDS, find_card
 from casebook.emulator.debian import Package, Part
@@ -219,13 +219,13 @@ def test_no_network_says_why_and_what_still_works(server):
     server.shutdown()
     server.server_close()
     with pytest.raises(CasebookError, match="cannot be reached.*all work without it"):
-        starting.prepare("gfx1201", None, ["rocblas"])
+        launcher.prepare("gfx1201", None, ["rocblas"])
 
 
 def test_another_platform_says_why_and_what_still_works(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     with pytest.raises(CasebookError, match="x86-64.*aarch64.*all work without it"):
-        starting.python_command("gfx1201", None)
+        launcher.python_command("gfx1201", None)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def test_another_platform_says_why_and_what_still_works(monkeypatch):
 )
 def test_what_we_do_not_have_is_refused_with_the_list(target, rocm, message):
     with pytest.raises(CasebookError, match=message):
-        starting.python_command(target, rocm)
+        launcher.python_command(target, rocm)
 
 
 def test_the_oldest_build_has_rocblas_for_gfx1100():
@@ -281,7 +281,7 @@ def test_a_cache_path_may_have_a_space_and_other_awkward_letters(need_rocm, tmp_
     toolchain.compiled_folder.cache_clear()
     code = "import torch; x = torch.ones(1, 4, 8, 8).cuda(); print(torch.conv2d(x, x[..., :3, :3]).mean().item())"
     try:
-        done = subprocess.run([starting.emulated_python("gfx1201", None), "-c", code], capture_output=True, text=True)
+        done = subprocess.run([launcher.emulated_python("gfx1201", None), "-c", code], capture_output=True, text=True)
     finally:
         toolchain.compiled_folder.cache_clear()
     assert done.stdout.split() == ["36.0"], done.stderr
@@ -294,7 +294,7 @@ def test_a_cache_that_cannot_be_used_gets_a_clear_error(server, tmp_path, monkey
     (tmp_path / "file").touch()
     monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path / folder))
     with pytest.raises(CasebookError, match=message):
-        starting.prepare("gfx1201", None, ())
+        launcher.prepare("gfx1201", None, ())
     assert server.asked == []
 
 
@@ -306,4 +306,4 @@ def test_a_filled_cache_that_cannot_be_written_gets_a_clear_error(need_rocm, tmp
     (tmp_path / "emulator/pythons").touch()  # permissions would not stop root
     monkeypatch.setenv("CASEBOOK_CACHE", str(tmp_path))
     with pytest.raises(CasebookError, match="cannot write to.*CASEBOOK_CACHE"):
-        starting.emulated_python("gfx1201", None)
+        launcher.emulated_python("gfx1201", None)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from casebook.emulator.starting import emulated_python
+from casebook.emulator.launcher import emulated_python
 
 SCRIPT = """\
 import torch

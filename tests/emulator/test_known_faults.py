@@ -6,7 +6,7 @@ import pytest
 
 from casebook.emulator.builds import find_build
 from casebook.emulator.cards import CARDS
-from casebook.emulator.starting import python_command, with_target
+from casebook.emulator.launcher import python_command, with_target
 from casebook.stack import Stack
 from casebook.worker.oracle import judge_product
 

@@ -19,12 +19,12 @@ from casebook.cli.run_table import print_run
 from casebook.gate.comparing import compare_runs
 from casebook.project import ROOT
 from casebook.runs.outputs import read_cells
-from casebook.runs.publishing import check_run, opened_run, publish
+from casebook.runs.publication import check_run, opened_run, publish
 from casebook.runs.store import load_run
 from casebook.runs.table import findings_table
 from casebook.site import downloads, lookup
-from casebook.site.evidence import Evidence
-from casebook.site.render import Renderer
+from casebook.site.renderer import Renderer
+from casebook.site.tables import Tables
 
 FORMAT_1 = ROOT / "tests/data/format-1-run"
 ODD = [
@@ -111,7 +111,7 @@ def places(value):
 
 def use(published, folder):
     run, case = load_run(published), find_case("mlp-large-batch")
-    evidence, render = Evidence([case], [load_run(FORMAT_1), run]), Renderer(folder)
+    evidence, render = Tables([case], [load_run(FORMAT_1), run]), Renderer(folder)
     print_run(run)
     compare_runs(load_run(FORMAT_1), run)
     downloads.as_csv(findings_table(evidence.results, []))

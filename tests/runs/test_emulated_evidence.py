@@ -9,20 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from casebook.cases import Scope, all_cases, find_case
+from casebook.cases import all_cases, find_case
+from casebook.cases.facts import Scope
 from casebook.cases.standing import assess
 from casebook.gate.comparing import caveat, compare_runs, stack_differences
 from casebook.problems import CasebookError
 from casebook.project import ROOT
 from casebook.runner.running import Plan
 from casebook.runner.stacks_file import NamedStack, read_stacks
-from casebook.runs.publishing import destination, outdated_by
+from casebook.runs.publication import destination, outdated_by
 from casebook.runs.records import Header
 from casebook.runs.store import load_run, load_runs
 from casebook.site.chapters import _featured, chapter_page
-from casebook.site.evidence import Evidence
 from casebook.site.lookup import picker_script
-from casebook.site.render import Renderer
+from casebook.site.renderer import Renderer
+from casebook.site.tables import Tables
 from casebook.stack import Stack, inspect_stack
 
 STAND_IN = """
@@ -354,7 +355,7 @@ def test_emulated_runs_have_their_own_rows_and_never_overrule_a_card(make_run, t
     make_run(tmp_path, {MLP: "reproduced"}, emulate="gfx1151", rocm="9.9.9")
     make_run(tmp_path, {MLP: "clean"}, emulate="gfx1100", rocm="9.9.9")
     make_run(tmp_path, {MLP: "clean"}, emulate="gfx1201", rocm="7.1.1")
-    evidence = Evidence(all_cases(), load_runs([tmp_path])[0])
+    evidence = Tables(all_cases(), load_runs([tmp_path])[0])
     assert [(row.arch, row.cells[MLP].verdict) for row in evidence.measured] == [("gfx1200", "clean")]
     assert (len(evidence.emulated), evidence.controls) == (4, [])
     both = "AMD's kernels, emulated (gfx1200, Debian's build of ROCm 7.2.4): reproduced."
@@ -384,14 +385,14 @@ def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):
         (local, "inconclusive", {**cpu, "device": "Small", "parameters": {"width": 8}}),
     ]
     runs = [load_run(make_run(folder, {MLP: verdict}, **stack)) for folder, verdict, stack in best_first]
-    assert [_featured(case, Evidence([case], runs[start:]), [])[0].run for start in range(len(runs))] == runs
+    assert [_featured(case, Tables([case], runs[start:]), [])[0].run for start in range(len(runs))] == runs
 
 
 def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_path):
     case, override = find_case(MLP), "HSA_OVERRIDE_GFX_VERSION=11.0.0"
     make_run(tmp_path, {MLP: "clean"})
     make_run(tmp_path, {MLP: "reproduced"}, override=override)
-    evidence = Evidence([case], load_runs([tmp_path])[0])
+    evidence = Tables([case], load_runs([tmp_path])[0])
     rows = [(row.override, row.cells[MLP].verdict) for row in evidence.measured]
     assert rows == [("", "clean"), (override, "reproduced")]
     assert picked(evidence, "gfx1100", "6.0.0")[:2] == ["not affected", "measured"]
@@ -402,5 +403,5 @@ def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_p
 
 def test_a_chapter_shows_the_parameters_that_ran(make_run, tmp_path):
     case, run = find_case(MLP), load_run(make_run(tmp_path, {MLP: "reproduced"}, parameters={"width": 64}))
-    page = chapter_page(case, None, Evidence([case], [run]), Renderer(tmp_path), [])
+    page = chapter_page(case, None, Tables([case], [run]), Renderer(tmp_path), [])
     assert "\nwidth = 64" in page and "width = 1920" not in page and "\nheight = 1080" in page

@@ -9,7 +9,7 @@ import pytest
 from casebook.project import ROOT
 from casebook.runs import shipped
 from casebook.runs.outputs import read_cells
-from casebook.runs.publishing import check_run
+from casebook.runs.publication import check_run
 from casebook.runs.store import load_run, load_runs
 
 

@@ -16,12 +16,12 @@ from casebook.gate.comparing import first_change
 from casebook.project import ROOT
 from casebook.runs.known_stacks import gather
 from casebook.runs.outputs import Picture, read_cells
-from casebook.runs.publishing import check_run, outdated_by
+from casebook.runs.publication import check_run, outdated_by
 from casebook.runs.records import Finding, json_schema
 from casebook.runs.store import load_run, load_runs, save_case
 from casebook.runs.surveyed import Surveyed
-from casebook.site.evidence import Evidence
-from casebook.site.render import Renderer
+from casebook.site.renderer import Renderer
+from casebook.site.tables import Tables
 
 # Never regenerate this run: it stands for all that users have stored in format 1.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1-run"
@@ -162,7 +162,7 @@ def test_a_run_that_decided_nothing_displaces_nothing(make_run, tmp_path, vendor
     old = load_run(make_run(tmp_path / "results", {"one": verdicts[0]}, vendor=vendor))
     new = load_run(make_run(tmp_path / "mine", {"one": verdicts[1]}, vendor=vendor, stale=revised))
     assert outdated_by(new, tmp_path / "results") == []
-    assert Evidence([], [old, new]).stacks[0].results["one"].run == old
+    assert Tables([], [old, new]).stacks[0].results["one"].run == old
 
 
 def survey(make_run, folder, cells, **stack):

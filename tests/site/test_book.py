@@ -15,9 +15,9 @@ from casebook.faults.reproducer import is_own_code, make_reproducer
 from casebook.runs.outputs import StoredCell
 from casebook.runs.store import load_run, load_runs
 from casebook.site.chapters import _outputs_for
-from casebook.site.evidence import Evidence
 from casebook.site.glossary import explained, read_terms
-from casebook.site.render import Renderer
+from casebook.site.renderer import Renderer
+from casebook.site.tables import Tables
 
 HOSTILE = '=1+1</td></pre><script>pwned()</script><img src=x onerror="pwned()">\n```\n```{raw} html\n<script>pwned()'
 PLANTED_LEAD = {"kind": "figure", "caption": "The fault.", "alt": HOSTILE, "evidence": "model", "lead": True}
@@ -131,7 +131,7 @@ def test_a_callers_mistake_is_shown_on_every_device_and_never_as_a_cards_fault(b
     record = json.loads((path := folder / "cases/blas-layout.json").read_text())
     record["findings"].append(record["findings"][0] | {"verdict": "reproduced", "blames_stack": False})
     path.write_text(json.dumps(record))
-    evidence = Evidence([find_case("blas-layout")], [load_run(folder)])
+    evidence = Tables([find_case("blas-layout")], [load_run(folder)])
     table = Renderer(tmp_path).html("tables.mistake", evidence.mistakes("blas-layout"))
     assert re.findall(r'class="verdict (\w+)', table) == ["mistake", "clean"] and "a control" in table
 
@@ -163,7 +163,7 @@ def test_a_cell_has_the_newest_run_of_each_stack_and_controls_stay_apart(make_ru
     make_run(tmp_path, {case.name: "reproduced"}, rocm="10.0.0", packages={"torch": "2.12"}, stale=True)
     make_run(tmp_path, {case.name: "clean"}, rocm="10.0.0", packages={"torch": "2.13"})
     make_run(tmp_path, {case.name: "clean"}, vendor="nvidia", rocm=None)
-    evidence = Evidence([case], load_runs([tmp_path])[0])
+    evidence = Tables([case], load_runs([tmp_path])[0])
     cells = [(row.rocm, row.cells[case.name].verdict, row.cells[case.name].stale) for row in evidence.measured]
     assert cells == [("10.0.0", "reproduced", True), ("6.0.0", "clean", False)]
     assert len(evidence.controls) == 1
@@ -174,7 +174,7 @@ def test_examined_software_is_listed_once_and_fills_no_cell_of_the_stack_that_ex
     for verdict, stale in [(("reproduced", 4097), False)] * 2 + [("clean", True), ("skipped", False)]:
         path = make_run(tmp_path, {case.name: verdict}, stale=stale) / f"cases/{case.name}.json"
         path.write_text(path.read_text().replace('"device"', '"artifact"'))
-    evidence = Evidence([case], load_runs([tmp_path])[0])
+    evidence = Tables([case], load_runs([tmp_path])[0])
     assert [(cell.verdict, cell.edge[-7:]) for _, cell in evidence.examined[case.name]] == [("reproduced", "≥ 4,097")]
     assert evidence.measured == []
 

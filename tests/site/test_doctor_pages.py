@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from casebook.cases import Case, all_cases
 from casebook.cases.error_index import entries
 from casebook.current_release import ROCM
-from casebook.doctor.from_paste import diagnose_paste
+from casebook.doctor.paste_diagnosis import diagnose_paste
 from casebook.project import ROOT
 from casebook.site.doctor_pages import error_index, gpu_table
 from casebook.site.lookup import errors_script

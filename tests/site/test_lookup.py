@@ -10,13 +10,13 @@ from casebook.cases import all_cases
 from casebook.cases.error_index import entries
 from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.matcher import explain
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.pasted_text import Paste
 from casebook.project import ROOT
 from casebook.runs.outputs import StoredCell
 from casebook.runs.store import load_runs
-from casebook.site.evidence import Evidence
 from casebook.site.lookup import errors_script
-from casebook.site.render import Renderer
+from casebook.site.renderer import Renderer
+from casebook.site.tables import Tables
 
 
 def test_the_site_answers_every_paste_as_the_doctor_does():
@@ -35,14 +35,14 @@ def test_the_site_answers_every_paste_as_the_doctor_does():
             "all => all.map(one => casebookDiagnose(one).map(m => [m.id, m.line, m.fix, m.more, m.cases]))", pastes
         )
     for paste, answer in zip(pastes, answers, strict=True):
-        text = Text(paste)
+        text = Paste(paste)
         matches = explain(text, index, Circumstances(text))
         assert answer == [[m.entry.id, m.line, m.entry.fix, m.entry.more, m.entry.cases] for m in matches], paste
 
 
 def test_a_stacks_page_has_titles_and_tables_and_no_empty_heading(make_run, tmp_path):
     make_run(tmp_path, {"mlp-large-batch": "reproduced"})
-    evidence = Evidence(all_cases(), load_runs([tmp_path])[0])
+    evidence = Tables(all_cases(), load_runs([tmp_path])[0])
     [stack], render = evidence.stacks, Renderer(tmp_path)
     page = render.html("stack.page", stack, evidence.cases, [])
     assert f"<h2>{evidence.cases['mlp-large-batch'].title}</h2>" in page

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from casebook.doctor.from_machine import diagnose_machine
+from casebook.doctor.machine_diagnosis import diagnose_machine
 from casebook.stack import Stack
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not hasattr(_ctypes, "__file__"), reason="needs a .so")

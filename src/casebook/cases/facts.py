@@ -20,7 +20,7 @@ def _valid_range(text: str) -> str:
     return text
 
 
-Link = Annotated[str, Field(pattern=r"^https://[^\s<>\"]+$")]
+Url = Annotated[str, Field(pattern=r"^https://[^\s<>\"]+$")]
 VersionRange = Annotated[str, AfterValidator(_valid_range)]
 
 
@@ -30,13 +30,13 @@ class _Facts(BaseModel):
 
 class Source(_Facts):
     title: str
-    url: Link
+    url: Url
 
 
 class UpstreamReport(_Facts):
     """What an upstream thread says of one stack. An empty field means that the thread does not say."""
 
-    url: Link
+    url: Url
     verdict: Literal["reproduced", "clean"]
     arch: str = ""
     rocm: str = ""
@@ -51,10 +51,10 @@ class KnownError(_Facts):
     also: list[str] = []
     meaning: str
     fix: str
-    source: Link
+    source: Url
     harmless: bool = False
     topic: str = "Faults with a chapter"
-    more: list[Link] = []  # further sources
+    more: list[Url] = []  # further sources
     explained_by: list[str] = []  # it stays silent when one of these entries matches too
     # The index fills these in, so a file may not.
     cases: list[str] = Field(default=[], max_length=0, exclude=True)

@@ -15,7 +15,7 @@ from casebook.cases.parameters import check_value, declared_parameters
 from casebook.chapter import launches
 from casebook.chapter.context import RunContext
 from casebook.chapter.workarounds import try_one
-from casebook.emulator.starting import prepare, python_command, with_target
+from casebook.emulator.launcher import prepare, python_command, with_target
 from casebook.faults.checks import (
     Edge,
     Map,

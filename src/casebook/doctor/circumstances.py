@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.pasted_text import Paste
 from casebook.worker.machine import INTEGRATED
 
 # Only a target that stands alone is captured. One in a list or in a file's name belongs to a build, not to the machine.
@@ -34,7 +34,7 @@ def definitions() -> dict[str, Circumstance]:
 class Circumstances:
     """Each is looked for when it is first asked about."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Paste) -> None:
         self._text = text
         self._answers: dict[str, bool] = {}
 

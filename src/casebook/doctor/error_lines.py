@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from casebook.doctor.circumstances import definitions
-from casebook.doctor.pasted_text import Text, line_at
+from casebook.doctor.pasted_text import Paste, line_at
 
 _ROCM = r"\b(?:hip|hsa|rocm|amdgpu|kfd|miopen|rocblas|rccl|nccl|migraphx|ggml|zluda)"
 # The most telling kind comes first. Within a kind the last line wins, since a program stops at its last error.
@@ -47,7 +47,7 @@ _HINT = re.compile(
 _MOST_SIGNS = 100
 
 
-def failing_line(text: Text, is_known: Callable[[str], bool], accept_echo: bool) -> str | None:
+def failing_line(text: Paste, is_known: Callable[[str], bool], accept_echo: bool) -> str | None:
     lines = [line for line in reversed(text.distinct_lines) if _HINT.search(line.lower())]
     for echoes_too in sorted({False, accept_echo}):
         for kind in map(re.compile, KINDS):
@@ -64,7 +64,7 @@ def failing_line(text: Text, is_known: Callable[[str], bool], accept_echo: bool)
     return None
 
 
-def line_with_a_sign(text: Text, is_excused: Callable[[str], bool]) -> str | None:
+def line_with_a_sign(text: Paste, is_excused: Callable[[str], bool]) -> str | None:
     """A line that shows a failure without the form of an error, such as a build step that stopped."""
     for pattern in definitions()["failure-sign"].patterns:
         for seen in islice(text.find(pattern), _MOST_SIGNS):

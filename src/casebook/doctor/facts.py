@@ -34,6 +34,5 @@ class Facts:
     packages: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     torch_build: Build | None = None
-    torch_sees_gpu: bool | None = None
     system: str | None = None  # as a run's record spells it
     programs: list[str] = field(default_factory=list)

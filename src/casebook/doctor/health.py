@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from casebook.doctor.circumstances import definitions
 from casebook.doctor.error_lines import CHATTER
-from casebook.doctor.pasted_text import Text, line_at
+from casebook.doctor.pasted_text import Paste, line_at
 
-# A word in another script, which `Text` would drop.
+# A word in another script, which `Paste` would drop.
 _FOREIGN_WORD = re.compile(r"[^\W\d\x00-\x7f]{2,}")
 _QUOTE_AND_TIME = re.compile(r"[>\s]*(?:\[?\d{4}-\d\d-\d\d[t ][\d:.,]+z?\]? *|\[ *\d+\.\d+\] *)?")
 # Lines that a tool prints as it describes a machine, and the commands that ask for them.
@@ -38,7 +38,7 @@ _NO_ALARM = re.compile(rf"{CHATTER}|^(?:flags|vulnerability [\w ]+):|nccl info f
 
 def unread_line(raw: str, is_harmless: Callable[[str], bool]) -> str | None:
     """The last line that comes after the last finished work, and is no part of a description of the machine."""
-    text = Text(raw if raw.isascii() else _FOREIGN_WORD.sub(lambda word: _escaped(word[0]), raw))
+    text = Paste(raw if raw.isascii() else _FOREIGN_WORD.sub(lambda word: _escaped(word[0]), raw))
     finished = re.compile("|".join(definitions()["work-finished"].patterns))
     is_inside_a_description = False
     for written in reversed(text.plain.split("\n")):

@@ -9,7 +9,7 @@ from pathlib import Path
 from casebook.cases.error_index import IndexEntry, cases_of
 from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.error_lines import failing_line, line_with_a_sign
-from casebook.doctor.pasted_text import Text, line_at, words_of
+from casebook.doctor.pasted_text import Paste, line_at, words_of
 
 TARGET_UNKNOWN = "GFX stands for your GPU's target, such as gfx1100."
 # What someone types from memory is one short line. It must be long enough, and rare enough, to mean something.
@@ -65,12 +65,12 @@ def fitted(entry: IndexEntry, shown: Circumstances) -> IndexEntry:
     return entry.model_copy(update={"fix": fix, "more": list(dict.fromkeys(more)), "cases": cases})
 
 
-def messages_in(text: Text, index: list[IndexEntry]) -> list[tuple[IndexEntry, str]]:
+def messages_in(text: Paste, index: list[IndexEntry]) -> list[tuple[IndexEntry, str]]:
     """The entries that match, each with the string that was found."""
     return [(match.entry, match.message) for match in _matches(text, index, Circumstances(text))]
 
 
-def explain(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
+def explain(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
     """What stopped the program, most basic first; then what it survived; then harmless noise."""
     matches = _matches(text, index, shown) or _typed(text, index, shown)
     if not any(_stops(match.entry) for match in matches):
@@ -79,7 +79,7 @@ def explain(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[M
         accept_echo = all(match.entry.harmless for match in matches)
 
         def is_excused(line: str) -> bool:
-            return Circumstances(Text(line)).hold(["routine-line"]) or belongs_to(line, known)
+            return Circumstances(Paste(line)).hold(["routine-line"]) or belongs_to(line, known)
 
         line = failing_line(text, is_excused, accept_echo)
         if line := line or (line_with_a_sign(text, is_excused) if accept_echo else None):
@@ -95,14 +95,14 @@ def messages_behind(matches: list[Match], index: list[IndexEntry]) -> list[str]:
 
 def belongs_to(line: str, messages: list[str]) -> bool:
     """It holds one of them, or is a piece of one that a terminal wrapped."""
-    return any(Text(line).says(message) or words_of(line) in words_of(message) for message in messages)
+    return any(Paste(line).says(message) or words_of(line) in words_of(message) for message in messages)
 
 
 def _stops(entry: IndexEntry) -> bool:
     return not entry.harmless and not entry.survived
 
 
-def _matches(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
+def _matches(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
     found: dict[str, Match] = {}
     for entry in index:
         if (sighting := _sighting(text, entry, shown)) and not any(shown.hold([name]) for name in entry.unless):
@@ -116,7 +116,7 @@ def _matches(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[
     return [match for match in causes if not (explained and match.entry.last_resort)]
 
 
-def _sighting(text: Text, entry: IndexEntry, shown: Circumstances) -> tuple[str, str] | None:
+def _sighting(text: Paste, entry: IndexEntry, shown: Circumstances) -> tuple[str, str] | None:
     """The message and its line."""
     if (string := next(filter(text.says, entry.strings), None)) and all(map(text.says, entry.also)):
         return string, text.line_with(string)
@@ -127,7 +127,7 @@ def _sighting(text: Text, entry: IndexEntry, shown: Circumstances) -> tuple[str,
     return None
 
 
-def _typed(text: Text, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
+def _typed(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
     """The entries with a message that holds the whole text, word for word but for a library's version."""
     phrase = text.plain.strip()
     if "\n" in phrase or not PHRASE_LENGTHS[0] <= len(phrase) <= PHRASE_LENGTHS[1]:

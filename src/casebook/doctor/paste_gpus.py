@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from casebook.doctor.facts import Gpu
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.pasted_text import Paste
 
 # gfx000 is the CPU in old tools, and gfx11-generic or gfx110X names a family.
 _ARCH = r"(?P<arch>gfx[1-9]\d{1,2}[0-9a-f])(?![0-9a-z])"
@@ -53,7 +53,7 @@ _MENTIONS = [
 ]
 
 
-def read_gpus(text: Text) -> list[Gpu]:
+def read_gpus(text: Paste) -> list[Gpu]:
     """In the order of the fullest listing. Two like cards count twice there; a mention elsewhere adds nothing."""
     listings = [_rocminfo(text), _hipinfo(text), _smi(text), _enumerator(text)]
     gpus = max(listings, key=len).copy()
@@ -88,7 +88,7 @@ def _gpu_name(name: str) -> str | None:
     return name if _GPU_WORDS.search(name) and not _CPU_WORDS.search(name) else None
 
 
-def _rocminfo(text: Text) -> list[Gpu]:
+def _rocminfo(text: Paste) -> list[Gpu]:
     """Also what `rocminfo | grep` leaves, and clinfo."""
     agents: dict[object, Gpu] = {}
     for match in text.find(rf"name(?<![a-z_]name)(?: ?:| ) {{0,60}}{_ARCH}"):
@@ -107,7 +107,7 @@ def _rocminfo(text: Text) -> list[Gpu]:
     return [Gpu(name) for match in names if (name := _gpu_name(text.as_written(match, "name")))][:64]
 
 
-def _hipinfo(text: Text) -> list[Gpu]:
+def _hipinfo(text: Paste) -> list[Gpu]:
     devices = {}
     for match in text.find(rf"device# {{0,60}}(?P<number>\d+)\s[^#]{{0,120}}?name: {{0,40}}{_NAME}"):
         arch = re.search(rf"gcnarchname: *{_ARCH}|device# +\d", text.lower[match.end() : match.end() + 6000])
@@ -115,7 +115,7 @@ def _hipinfo(text: Text) -> list[Gpu]:
     return [gpu for gpu in devices.values() if gpu != Gpu()]
 
 
-def _smi(text: Text) -> list[Gpu]:
+def _smi(text: Paste) -> list[Gpu]:
     """`rocm-smi --showproductname` and `amd-smi static`, as text or JSON: a name, then its target."""
     names = [*text.find(rf"card series{_IS}{_NAME}"), *text.find(rf"market_name{_IS}{_NAME}")]
     archs = [*text.find(rf"gfx version{_IS}(gfx\w{{3,5}})"), *text.find(rf"target_graphics_version{_IS}(gfx\w{{3,5}})")]
@@ -138,7 +138,7 @@ def _smi_arch(printed: str) -> str | None:
     return printed if re.fullmatch(_ARCH, printed) else None
 
 
-def _enumerator(text: Text) -> list[Gpu]:
+def _enumerator(text: Paste) -> list[Gpu]:
     """The bare targets that `rocm_agent_enumerator`, `amdgpu-arch` and `offload-arch` print, one to a line."""
     lines = r"(?:[\n> ]{1,9}gfx[0-9a-f]{3,4}[a-z:+-]{0,20}){1,64}"
     outputs = [text.first(rf"{command}[^\n]{{0,9}}({lines})") for command in ("_enumerator", "pu-arch", "ad-arch")]
@@ -147,7 +147,7 @@ def _enumerator(text: Text) -> list[Gpu]:
     return [Gpu(arch=match["arch"]) for match in re.finditer(_ARCH, listed)]
 
 
-def _mentions(text: Text) -> Iterator[Gpu]:
+def _mentions(text: Paste) -> Iterator[Gpu]:
     patterns = _MENTIONS.copy()
     if text.first("miopen") or text.first("hiprtc"):
         # A run-time compile is for the GPU at hand; a build's is not.

@@ -73,7 +73,7 @@ def decode(data: bytes, name: str) -> str:
     return text_files.decode(data)
 
 
-class Text:
+class Paste:
     """ASCII with no colours, control characters or Markdown emphasis, searched without regard to case."""
 
     def __init__(self, raw: str) -> None:

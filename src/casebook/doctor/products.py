@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from casebook.cases import Source
+from casebook.cases.facts import Source
 from casebook.worker.machine import INTEGRATED
 
 

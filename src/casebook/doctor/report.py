@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from casebook.cases import Case, KnownError, release_of
+from casebook.cases import Case
+from casebook.cases.facts import KnownError
+from casebook.cases.releases import release_of
 from casebook.cases.standing import Basis, Standing, assess, conditions_of
 from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.matcher import Match

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from casebook.cases import KnownError
+from casebook.cases.facts import KnownError
 from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.products import product_table
 from casebook.doctor.report import Diagnosis

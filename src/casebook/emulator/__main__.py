@@ -3,7 +3,7 @@
 import os
 import sys
 
-from casebook.emulator.starting import emulated_python
+from casebook.emulator.launcher import emulated_python
 from casebook.problems import CasebookError
 
 try:

@@ -12,7 +12,7 @@ class Unsupported(Exception):
     """The emulator lacks an instruction, a HIP call or a kind of launch, so it can say nothing of this work."""
 
 
-class Activity:
+class ActivityLog:
     def __init__(self) -> None:
         self.listed: list[dict[str, Any]] | None = None  # while it is a list, launches go there and are not executed
         self._reset()

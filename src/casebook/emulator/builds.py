@@ -22,7 +22,7 @@ _USUAL_FOLDERS = (".", "lib", "lib64", "lib/x86_64-linux-gnu", LIBRARY_FOLDER, "
 
 
 @dataclass(frozen=True)
-class Build:
+class RocmBuild:
     release: str
     folders: tuple[Path, ...]  # of its shared libraries
     parts: dict[str, Part]  # none, for an installed ROCm
@@ -52,7 +52,7 @@ def with_needs(library: str) -> tuple[str, ...]:
     return (*_NEEDS.get(library, ()), library)
 
 
-def find_build(rocm: str | None, card: Card) -> Build:
+def find_build(rocm: str | None, card: Card) -> RocmBuild:
     """`rocm` is a release or a folder."""
     rocm = rocm or DEFAULT_RELEASE
     if rocm in RELEASES:
@@ -60,7 +60,7 @@ def find_build(rocm: str | None, card: Card) -> Build:
             usable = ", ".join(release for release, targets in RELEASES.items() if card.target in targets)
             raise CasebookError(f"Debian's ROCm {rocm} has no kernels for {card.target}. Choose from: {usable}.")
         parts = parts_of(rocm)
-        return Build(rocm, (parts["hip"].root / LIBRARY_FOLDER,), parts, rocm)
+        return RocmBuild(rocm, (parts["hip"].root / LIBRARY_FOLDER,), parts, rocm)
     root = Path(os.path.expanduser(rocm)).absolute()
     if not os.path.isdir(root):
         choices = f"{', '.join(RELEASES)}, or the folder of an installed one"
@@ -72,7 +72,7 @@ def find_build(rocm: str | None, card: Card) -> Build:
             f"{root} holds no ROCm: it needs libamdhip64.so, and one of {', '.join(TITLES.values())}. "
             "Name a folder such as /opt/rocm, or the site-packages that has AMD's wheels."
         )
-    return Build(_installed_release(root), folders, {}, str(root))
+    return RocmBuild(_installed_release(root), folders, {}, str(root))
 
 
 def _find(folders: tuple[Path, ...], library: str) -> Path | None:

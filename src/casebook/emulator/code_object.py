@@ -32,7 +32,7 @@ class Argument(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelCode:
     name: str
     entry: int
     lds_bytes: int
@@ -110,7 +110,7 @@ class CodeObject:
         if not self._index:
             raise UnknownFormat("code objects that are not linked")
 
-    def kernel(self, name: str) -> Kernel | None:
+    def kernel(self, name: str) -> KernelCode | None:
         symbol = self._index.get_symbol(f"{name}.kd")
         if symbol is None:
             return None
@@ -119,7 +119,7 @@ class CodeObject:
         facts = self._metadata[f"{name}.kd"]
         arguments = tuple(Argument(it[".offset"], it[".size"], it[".value_kind"]) for it in facts.get(".args", []))
         sizes = facts[".kernarg_segment_size"], facts[".max_flat_workgroup_size"], facts[".vgpr_count"]
-        return Kernel(name, place + entry, lds, scratch, first, second, properties, arguments, *sizes)
+        return KernelCode(name, place + entry, lds, scratch, first, second, properties, arguments, *sizes)
 
     @cached_property
     def image(self) -> mmap.mmap:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from casebook.emulator.activity import Triple
 from casebook.emulator.cards import Card
-from casebook.emulator.code_object import Kernel, address_of
+from casebook.emulator.code_object import KernelCode, address_of
 from casebook.emulator.operands import PRIVATE_APERTURE, SHARED_APERTURE
 from casebook.emulator.program import Program, cores, instructions
 from casebook.emulator.races import MOST_RACES, Race, Watch
@@ -27,7 +27,7 @@ PACKET_BYTES = 256
 _SCRATCH_BUFFER = (0, 1 << 31, 2**32 - 1, 1 << 23)  # at address 0, swizzled, and indexed by lane
 
 
-class Failure(IntEnum):
+class StopReason(IntEnum):
     """As in native/machine.h."""
 
     NONE, BAD_READ, BAD_WRITE, BAD_JUMP, LACKING, ODD_BUFFER, ODD_MODE, TRAPPED, STOPPED, NO_MEMORY = range(10)
@@ -75,8 +75,8 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Ending:
-    failure: Failure
+class LaunchEnd:
+    failure: StopReason
     detail: int  # an address, or an offset in the code
     steps: int
 
@@ -105,7 +105,7 @@ def execute(
     interrupted: Callable[[], bool],
     watch: Watch | None,
     first_group: int = 0,
-) -> Ending:
+) -> LaunchEnd:
     """`packet` is room for the dispatch packet. The kernel's arguments follow it."""
     kernel, image = program.kernel, program.code.image
     groups, waves = math.prod(shape.grid), -(-math.prod(shape.block) // kernel.lanes)
@@ -142,7 +142,7 @@ def execute(
                 work(*arguments)
             except BaseException as error:  # ctypes would swallow it, and unwritten output looks like a fault
                 errors.append(error)
-                launch.failure = Failure.STOPPED
+                launch.failure = StopReason.STOPPED
 
         return call
 
@@ -152,7 +152,7 @@ def execute(
 
     def poll() -> None:
         if interrupted():
-            launch.failure = Failure.STOPPED
+            launch.failure = StopReason.STOPPED
 
     launch.poll = _Compile(guarded(poll))
     launch.translate, launch.compile_busy_blocks = (
@@ -178,10 +178,10 @@ def execute(
         raise errors[0]
     if watch:
         watch.note([race for race in launch.races if race.pair], program)
-    return Ending(Failure(launch.failure), launch.detail, launch.steps_run)
+    return LaunchEnd(StopReason(launch.failure), launch.detail, launch.steps_run)
 
 
-def _first_scalars(kernel: Kernel, card: Card, packet: int, scratch: int) -> list[int]:
+def _first_scalars(kernel: KernelCode, card: Card, packet: int, scratch: int) -> list[int]:
     """The registers that the kernel's descriptor asks for, in the order of its bits."""
     offers = [
         ("a descriptor of its scratch memory", _SCRATCH_BUFFER if card.is_gcn else None),
@@ -201,7 +201,7 @@ def _first_scalars(kernel: Kernel, card: Card, packet: int, scratch: int) -> lis
     return scalars
 
 
-def _group_registers(kernel: Kernel, card: Card) -> list[int]:
+def _group_registers(kernel: KernelCode, card: Card) -> list[int]:
     registers, free = [], kernel.resources2 >> 1 & 31
     for which in range(4):
         wanted = kernel.resources2 >> 7 + which & 1 and (card.major < 12 or which == 3)

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from casebook.emulator.activity import Activity
-from casebook.emulator.builds import TITLES, Build
+from casebook.emulator.activity import ActivityLog
+from casebook.emulator.builds import TITLES, RocmBuild
 from casebook.emulator.cards import Card
 
 if TYPE_CHECKING:
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from casebook.emulator.runtime import Runtime
 
 
-class Gpu:
+class EmulatedGpu:
     """Nothing is loaded until it is needed, so the process that makes this may still fork."""
 
-    def __init__(self, card: Card, build: Build) -> None:
-        self.card, self.release, self.activity = card, build.release, Activity()
+    def __init__(self, card: Card, build: RocmBuild) -> None:
+        self.card, self.release, self.activity = card, build.release, ActivityLog()
         self._build = build
         self._libraries: dict[str, ctypes.CDLL] = {}
         self._turn = threading.RLock()

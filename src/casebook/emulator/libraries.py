@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from casebook.emulator import toolchain
-from casebook.emulator.activity import Activity
-from casebook.emulator.builds import TITLES, Build, with_needs
+from casebook.emulator.activity import ActivityLog
+from casebook.emulator.builds import TITLES, RocmBuild, with_needs
 from casebook.emulator.cards import Card
 from casebook.emulator.library_cache import LibraryCache
 
 
-def load_library(build: Build, name: str, card: Card, activity: Activity, kept: LibraryCache) -> ctypes.CDLL:
+def load_library(build: RocmBuild, name: str, card: Card, activity: ActivityLog, kept: LibraryCache) -> ctypes.CDLL:
     parts = build.parts_for(name)
     if any(part.missing() for part in parts):
         from casebook.downloads import Unavailable
@@ -36,11 +36,11 @@ def load_library(build: Build, name: str, card: Card, activity: Activity, kept: 
         raise activity.lacks(f"what {TITLES[name]} needs to load ({error})") from None
 
 
-def _kernel_folder(build: Build, library: str) -> Path | None:
+def _kernel_folder(build: RocmBuild, library: str) -> Path | None:
     return next((found for folder in build.folders for found in folder.glob(f"{library}/**/library")), None)
 
 
-def _settings(build: Build) -> dict[str, str]:
+def _settings(build: RocmBuild) -> dict[str, str]:
     settings: dict[str, str] = {}
     if not build.parts:
         return settings

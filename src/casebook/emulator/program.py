@@ -15,7 +15,7 @@ from pathlib import Path
 
 from casebook.emulator import toolchain
 from casebook.emulator.cards import Card
-from casebook.emulator.code_object import CodeObject, Kernel
+from casebook.emulator.code_object import CodeObject, KernelCode
 from casebook.emulator.compiled_forms import EVERY_SURPRISE, Form, digest
 from casebook.emulator.disassembly import Instruction, instruction_at
 from casebook.emulator.operands import Step
@@ -51,7 +51,7 @@ def _address_of(lanes: int, function: str) -> int | None:
 
 
 class Program:
-    def __init__(self, code: CodeObject, kernel: Kernel, card: Card, watches_races: bool = False) -> None:
+    def __init__(self, code: CodeObject, kernel: KernelCode, card: Card, watches_races: bool = False) -> None:
         self.code, self.kernel = code, kernel
         self.id_reads: list[str] = []  # on gfx12, the instructions reached so far that read a workgroup's position
         self.reached: dict[int, str] = {}  # every instruction reached so far, by its offset

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from casebook.emulator.activity import Activity
-from casebook.emulator.builds import Build
+from casebook.emulator.activity import ActivityLog
+from casebook.emulator.builds import RocmBuild
 from casebook.emulator.cards import Card
-from casebook.emulator.code_object import CodeObject, Kernel, UnknownFormat, address_of, code_at, code_in
+from casebook.emulator.code_object import CodeObject, KernelCode, UnknownFormat, address_of, code_at, code_in
 from casebook.emulator.execution import (
     PACKET_BYTES,
-    Ending,
-    Failure,
+    LaunchEnd,
     Regions,
     Shape,
+    StopReason,
     UnknownLaunch,
     execute,
     hidden_argument,
@@ -54,13 +54,13 @@ class _Card(ctypes.Structure):
 class Runtime:
     """There is one in a process. Modules and kernels are known to HIP's callers by their place in a list, from 1."""
 
-    def __init__(self, card: Card, build: Build, activity: Activity) -> None:
+    def __init__(self, card: Card, build: RocmBuild, activity: ActivityLog) -> None:
         self.hip = ctypes.CDLL(str(build_stand_in(build)))
         self.hip.casebook_regions.restype = Regions
         self.errors: list[BaseException] = []  # raised once the library's call has returned
         self._card, self._activity = card, activity
         self.modules: list[CodeObject] = []
-        self._kernels: list[tuple[CodeObject, Kernel]] = []
+        self._kernels: list[tuple[CodeObject, KernelCode]] = []
         self._kernel_numbers: dict[tuple[int, bytes], int] = {}
         self._programs: dict[tuple[int, bool], Program] = {}  # by kernel, and whether its races are watched
         self.watch: Watch | None = None
@@ -175,7 +175,7 @@ class Runtime:
             _report(ending, program)
         return 0
 
-    def _write_arguments(self, kernel: Kernel, shape: Shape, arguments: Any, packed: Any) -> None:
+    def _write_arguments(self, kernel: KernelCode, shape: Shape, arguments: Any, packed: Any) -> None:
         contents = bytearray(kernel.argument_bytes)
         if packed:
             given = ctypes.string_at(packed[1], _U64.from_address(packed[3]).value)
@@ -188,19 +188,19 @@ class Runtime:
         self._packet[PACKET_BYTES : PACKET_BYTES + len(contents)] = contents
 
 
-def _report(ending: Ending, program: Program) -> NoReturn:
-    if ending.failure == Failure.LACKING:
+def _report(ending: LaunchEnd, program: Program) -> NoReturn:
+    if ending.failure == StopReason.LACKING:
         raise UnknownLaunch(f"the instruction {program.read(ending.detail).text}")
     reasons = {
-        Failure.ODD_BUFFER: "buffers that are swizzled or indexed past 4 GiB, or on GCN indexed at all",
-        Failure.NO_MEMORY: "the host memory for a workgroup's registers and scratch",
-        Failure.ODD_MODE: "other rounding modes than to nearest",
-        Failure.TRAPPED: "a handler for a kernel's trap",
+        StopReason.ODD_BUFFER: "buffers that are swizzled or indexed past 4 GiB, or on GCN indexed at all",
+        StopReason.NO_MEMORY: "the host memory for a workgroup's registers and scratch",
+        StopReason.ODD_MODE: "other rounding modes than to nearest",
+        StopReason.TRAPPED: "a handler for a kernel's trap",
     }
     if ending.failure in reasons:
         raise UnknownLaunch(reasons[ending.failure])
     # A card's runtime prints this and aborts: VMFaultHandler in ROCR-Runtime's runtime.cpp.
-    what = {Failure.BAD_READ: "read", Failure.BAD_WRITE: "wrote", Failure.BAD_JUMP: "jumped"}[ending.failure]
+    what = {StopReason.BAD_READ: "read", StopReason.BAD_WRITE: "wrote", StopReason.BAD_JUMP: "jumped"}[ending.failure]
     print(f"The emulated kernel {program.kernel.name} {what} outside every allocation.", file=sys.stderr)
     print(
         f"Memory access fault by GPU node-1 (emulated) on address {ending.detail & -4096:#x}. "

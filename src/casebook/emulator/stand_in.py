@@ -9,7 +9,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from casebook.emulator import toolchain
-from casebook.emulator.builds import Build
+from casebook.emulator.builds import RocmBuild
 from casebook.emulator.code_object import section_of
 from casebook.problems import CasebookError
 
@@ -17,14 +17,14 @@ FILE_NAME = "libamdhip64.so"  # hiprtc opens it by this name, to ask for the car
 _ONCE_IN_CPP = ("hipExtModuleLaunchKernel",)  # HIP 5 gave these C++ names
 
 
-def stand_in_folder(build: Build) -> Path:
+def stand_in_folder(build: RocmBuild) -> Path:
     """It comes first on the library path."""
     real = build.file("hip")
     identity = f"{real} {real and int(real.stat().st_mtime)}"
     return toolchain.compiled_folder() / f"hip-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
 
-def build_stand_in(build: Build) -> Path:
+def build_stand_in(build: RocmBuild) -> Path:
     path, real = stand_in_folder(build) / FILE_NAME, build.file("hip")
     if toolchain.is_sound(path) or not real:
         return path
@@ -42,7 +42,7 @@ def build_stand_in(build: Build) -> Path:
     return toolchain.shared_library(path, source, ["-O1"], soname=soname, versions=script)
 
 
-def hip_version(build: Build) -> int:
+def hip_version(build: RocmBuild) -> int:
     """As hipRuntimeGetVersion gives it. The real runtime's file is named for it."""
     real = build.file("hip")
     major, minor, patch, *_ = [*map(int, re.findall(r"\d+", real.name.partition(".so")[2] if real else "")), 0, 0, 0]

@@ -52,7 +52,7 @@ class NamedStack(BaseModel):
         """The command that starts its Python. An emulated stack first fetches these libraries."""
         if self.emulate is None:
             return self.python
-        from casebook.emulator.starting import prepare, python_command
+        from casebook.emulator.launcher import prepare, python_command
 
         command = python_command(self.emulate, self.rocm)
         prepare(self.emulate, self.rocm, sorted(set(libraries)))

@@ -19,7 +19,7 @@ Observations = dict[tuple[str, str], list[Observation]]  # by case and target
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     """One case on one stack."""
 
     run: Run
@@ -27,7 +27,7 @@ class Result:
     stack_id: str
     stale: bool
 
-    def with_only(self, findings: list[Finding]) -> "Result":
+    def with_only(self, findings: list[Finding]) -> "CaseResult":
         return replace(self, record=self.record.model_copy(update={"findings": findings}))
 
     @property
@@ -52,10 +52,10 @@ class KnownStack:
     id: str
     facts: StackFacts
     runs: list[Run] = field(default_factory=list)
-    results: dict[str, Result] = field(default_factory=dict)  # the newest of each case, unless an older says more
-    others: dict[str, list[Result]] = field(default_factory=dict)  # other runs' verdicts that nothing has replaced
+    results: dict[str, CaseResult] = field(default_factory=dict)  # the newest of each case, unless an older says more
+    others: dict[str, list[CaseResult]] = field(default_factory=dict)  # other runs' verdicts that nothing has replaced
 
-    def add(self, new: Result) -> None:
+    def add(self, new: CaseResult) -> None:
         """`new` is newer than every result so far."""
         case, on_card = new.record.case, self.facts.is_amd_hardware
         old = self.results.setdefault(case, new)
@@ -74,7 +74,7 @@ class KnownStack:
         self.others[case] = [result for result in others if result.record.findings]
 
 
-def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[Result]]:
+def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[CaseResult]]:
     """The stacks, newest first, and every result. `runs` come oldest first."""
     by_name = {case.name: case for case in cases}
     stacks: dict[str, KnownStack] = {}
@@ -86,7 +86,7 @@ def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[R
         stack = stacks[name] = stacks.pop(name, KnownStack(name, run.stack))
         stack.runs.append(run)
         for case, record in run.cases.items():
-            results.append(result := Result(run, record, name, case in by_name and record.is_stale(by_name[case])))
+            results.append(result := CaseResult(run, record, name, case in by_name and record.is_stale(by_name[case])))
             stack.add(result)
     return list(stacks.values())[::-1], results
 

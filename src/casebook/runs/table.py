@@ -7,7 +7,7 @@ import pandas
 
 from casebook.cases import Case, all_cases
 from casebook.problems import CasebookError
-from casebook.runs.known_stacks import Result, gather
+from casebook.runs.known_stacks import CaseResult, gather
 from casebook.runs.shipped import usual_results
 from casebook.runs.store import load_run, load_runs
 from casebook.terminal import progress
@@ -30,7 +30,7 @@ def results(*folders: str | Path) -> pandas.DataFrame:
     return table.assign(started=pandas.to_datetime(table["started"], utc=True)).convert_dtypes()
 
 
-def findings_table(found: list[Result], reported: list[Case]) -> pandas.DataFrame:
+def findings_table(found: list[CaseResult], reported: list[Case]) -> pandas.DataFrame:
     """Its cells are plain Python values."""
     rows: list[dict[str, Any]] = [
         vars(finding)

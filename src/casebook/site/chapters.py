@@ -20,13 +20,13 @@ from casebook.figures.style import as_png
 from casebook.problems import CasebookError
 from casebook.project import ROOT
 from casebook.runs.exhibits import Figure, Reproducer
-from casebook.runs.known_stacks import Result
+from casebook.runs.known_stacks import CaseResult
 from casebook.runs.outputs import Output, Picture, StoredCell, read_cells
 from casebook.runs.records import INCIDENTAL, CaseRecord
 from casebook.runs.store import LOCAL_RUNS
-from casebook.site.evidence import Evidence
-from casebook.site.render import Renderer, markdown_text
+from casebook.site.renderer import Renderer, markdown_text
 from casebook.site.stack_pages import STACKS_WITH_FIGURES
+from casebook.site.tables import Tables
 from casebook.survey import picture
 
 _USUAL_TARGET = "gfx1201"  # the one that scripts/run emulates
@@ -39,10 +39,10 @@ class Lead:
     """The fault's picture, and the result that it is from."""
 
     picture: Picture
-    result: Result
+    result: CaseResult
 
 
-def find_lead(case: Case, evidence: Evidence, complaints: list[str]) -> Lead | None:
+def find_lead(case: Case, evidence: Tables, complaints: list[str]) -> Lead | None:
     """From the featured run or, if that is healthy, the next best. A real picture comes before a planted one."""
     for result, cells in islice(_best_first(case, evidence, complaints), _RUNS_TO_SEARCH):
         pictures = [it for cell in cells for it in cell.outputs if isinstance(it, Picture)]
@@ -52,7 +52,7 @@ def find_lead(case: Case, evidence: Evidence, complaints: list[str]) -> Lead | N
     return None
 
 
-def chapter_page(case: Case, lead: Lead | None, evidence: Evidence, render: Renderer, complaints: list[str]) -> str:
+def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Renderer, complaints: list[str]) -> str:
     notebook = evidence.notebooks[case.name]
     shown, stored = _featured(case, evidence, complaints)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
@@ -95,7 +95,7 @@ def target_to_emulate(case: Case) -> str:
     return known[0] if known and _USUAL_TARGET not in known else _USUAL_TARGET
 
 
-def _results(case: Case, evidence: Evidence, render: Renderer) -> str:
+def _results(case: Case, evidence: Tables, render: Renderer) -> str:
     if case.kind == "mistake":
         return render.block("tables.mistake", evidence.mistakes(case.name))
     controls = [row for row in evidence.controls if case.name in row.cells]
@@ -104,7 +104,7 @@ def _results(case: Case, evidence: Evidence, render: Renderer) -> str:
     return render.block("tables.history", case, *evidence.history(case.name), emulated, examined, controls)
 
 
-def _survey_pictures(case: Case, evidence: Evidence) -> list[tuple[Result, Picture]]:
+def _survey_pictures(case: Case, evidence: Tables) -> list[tuple[CaseResult, Picture]]:
     pictures = []
     stacks = [stack for stack in evidence.stacks if case.name in stack.results]
     surveys = [it for stack in stacks for it in (stack.results[case.name], *stack.others.get(case.name, []))]
@@ -127,7 +127,7 @@ def _outputs_for(sources: list[str], stored: list[StoredCell], edits_are_cosmeti
     return outputs
 
 
-def _merit(case: Case, result: Result) -> tuple[Any, ...]:
+def _merit(case: Case, result: CaseResult) -> tuple[Any, ...]:
     record, run, stack = result.record, result.run, result.run.stack
     at_fault = record.verdict == "reproduced"
     on_card = stack.is_amd_hardware and record.verdict != "skipped"
@@ -157,7 +157,7 @@ def _merit(case: Case, result: Result) -> tuple[Any, ...]:
     )
 
 
-def _is_local(result: Result) -> bool:
+def _is_local(result: CaseResult) -> bool:
     return result.run.folder.parent == LOCAL_RUNS.resolve()
 
 
@@ -180,11 +180,11 @@ def _as_it_ran(source: str, parameters: dict[str, Any]) -> str:
     return b"\n".join(lines).decode()
 
 
-def _featured(case: Case, evidence: Evidence, complaints: list[str]) -> tuple[Result | None, list[StoredCell]]:
+def _featured(case: Case, evidence: Tables, complaints: list[str]) -> tuple[CaseResult | None, list[StoredCell]]:
     return next(_best_first(case, evidence, complaints), (None, []))
 
 
-def _best_first(case: Case, evidence: Evidence, complaints: list[str]) -> Iterator[tuple[Result, list[StoredCell]]]:
+def _best_first(case: Case, evidence: Tables, complaints: list[str]) -> Iterator[tuple[CaseResult, list[StoredCell]]]:
     candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
     for result in sorted(candidates, key=partial(_merit, case), reverse=True):
         try:

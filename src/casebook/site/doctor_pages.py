@@ -3,11 +3,12 @@
 import re
 from itertools import groupby
 
-from casebook.cases import Case, KnownError
+from casebook.cases import Case
 from casebook.cases.error_index import entries
+from casebook.cases.facts import KnownError
 from casebook.doctor.matcher import UNKNOWN, all_advice
 from casebook.doctor.products import Target, product_table
-from casebook.site.render import escape_markdown
+from casebook.site.renderer import escape_markdown
 
 
 def error_index(cases: list[Case]) -> str:

@@ -13,7 +13,7 @@ from casebook.current_release import ROCM
 from casebook.doctor import circumstances, error_lines, matcher, pasted_text
 from casebook.doctor.products import product_table
 from casebook.runs.known_stacks import observations_on
-from casebook.site.evidence import Evidence
+from casebook.site.tables import Tables
 from casebook.worker.machine import INTEGRATED
 
 # A reader may have any of these releases, though no run or report names it.
@@ -76,7 +76,7 @@ def _symptom(case: Case) -> dict[str, str]:
     return {"title": case.title, "symptom": case.symptom, "words": words}
 
 
-def picker_script(evidence: Evidence) -> str:
+def picker_script(evidence: Tables) -> str:
     products = product_table()
     faults = [case for case in evidence.cases.values() if case.kind == "fault"]
     from_runs = observations_on(evidence.stacks)

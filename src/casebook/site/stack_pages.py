@@ -4,8 +4,8 @@ from markupsafe import escape
 
 from casebook.problems import CasebookError
 from casebook.runs.outputs import read_cells
-from casebook.site.evidence import Evidence
-from casebook.site.render import Renderer, raw_block
+from casebook.site.renderer import Renderer, raw_block
+from casebook.site.tables import Tables
 
 # Only the newest stacks get their figures, which would otherwise outweigh the book.
 STACKS_WITH_FIGURES = 10
@@ -24,7 +24,7 @@ html_theme.sidebar_secondary.remove: true
 """
 
 
-def write_stack_pages(evidence: Evidence, render: Renderer, complaints: list[str]) -> None:
+def write_stack_pages(evidence: Tables, render: Renderer, complaints: list[str]) -> None:
     stencil_file = render.site / f"{STENCIL}.html"
     head, tail = stencil_file.read_text(encoding="utf-8").split(_BODY)
     stencil_file.unlink()

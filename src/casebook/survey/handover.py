@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from casebook.problems import CasebookError, did_you_mean
-from casebook.runs.publishing import opened_run
+from casebook.runs.publication import opened_run
 from casebook.runs.records import Finding
 from casebook.runs.store import LOCAL_RUNS, Run, load_runs, write_whole
 from casebook.survey.operators import BY_NAME

@@ -5,8 +5,8 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from casebook.targets.matching import SPIRV
 from casebook.targets.reader import Damaged, Reader
+from casebook.targets.target_ids import SPIRV
 
 PLAIN = b"__CLANG_OFFLOAD_BUNDLE__"
 COMPRESSED = b"CCOB"

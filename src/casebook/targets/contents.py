@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from casebook.targets import bundles, elf, kpack
-from casebook.targets.matching import target_in_name
 from casebook.targets.reader import Damaged, Reader
+from casebook.targets.target_ids import target_in_name
 
 _MARKS = (bundles.PLAIN, bundles.COMPRESSED, kpack.REFERENCE)
 _OVERLAP = max(map(len, _MARKS))

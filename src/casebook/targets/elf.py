@@ -26,7 +26,7 @@ _PROCESSORS = {
 }  # fmt: skip
 
 
-class Header(NamedTuple):
+class ElfHeader(NamedTuple):
     abi_version: int
     machine: int
     table_offset: int
@@ -56,17 +56,17 @@ class Section(NamedTuple):
     end: int
 
 
-def read_header(reader: Reader) -> Header | None:
+def read_header(reader: Reader) -> ElfHeader | None:
     """None for 32-bit and big-endian files, which ROCm never makes."""
     reader.require(_HEADER.size if reader.at(4, 1) != b"\x01" else 0, "the ELF header")
     if reader.at(4, 2) != b"\x02\x01":
         return None
-    header = Header(*_HEADER.unpack(reader.at(0, _HEADER.size)))
+    header = ElfHeader(*_HEADER.unpack(reader.at(0, _HEADER.size)))
     reader.require(header.table_offset + header.section_count * header.entry_size, "the section table")
     return header
 
 
-def data_sections(reader: Reader, header: Header) -> list[Section]:
+def data_sections(reader: Reader, header: ElfHeader) -> list[Section]:
     """The sections that have bytes in the file."""
     if header.entry_size != _SECTION.size or header.names_index >= header.section_count:
         raise Damaged("is corrupt: its ELF header describes no valid section table")

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from casebook.targets.matching import runs_on, sorted_targets
+from casebook.targets.target_ids import runs_on, sorted_targets
 
 # Every install has hipSPARSELt, but it is made for these alone: https://github.com/ROCm/TheRock/issues/2042
 _HIPSPARSELT, _HIPSPARSELT_GPUS = re.compile(r"(lib)?hipsparselt", re.I), ("gfx942", "gfx950")

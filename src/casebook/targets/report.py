@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from casebook.targets.inventory import GpuFile, Inventory
-from casebook.targets.matching import runs_on, sorted_targets
+from casebook.targets.target_ids import runs_on, sorted_targets
 
 
 def as_json(inventory: Inventory, gpus: list[str]) -> dict[str, Any]:

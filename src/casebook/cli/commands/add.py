@@ -14,7 +14,7 @@ def command(
     """Check a run, show what it holds, and publish it into results/."""
     from casebook.cli.run_table import print_run
     from casebook.problems import CasebookError
-    from casebook.runs.publishing import (
+    from casebook.runs.publication import (
         check_run,
         destination,
         holds_secrets,

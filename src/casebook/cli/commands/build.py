@@ -13,7 +13,7 @@ def command(
     """Build the book from stored runs. It needs no GPU and no network, and executes no case."""
     from casebook.problems import CasebookError
     from casebook.runs.shipped import usual_results
-    from casebook.site.building import build_book
+    from casebook.site.builder import build_book
     from casebook.terminal import progress
 
     if results and not results.is_dir():

@@ -22,7 +22,7 @@ def command(
     from casebook.gate.accepting import read_acceptances
     from casebook.gate.comparison import compare
     from casebook.gate.reports import require_writable
-    from casebook.runs.publishing import opened_run
+    from casebook.runs.publication import opened_run
     from casebook.terminal import print_json, progress
 
     require_writable(markdown, junit)

@@ -22,13 +22,13 @@ def command(
     from casebook.terminal import print_json
 
     if file is None:
-        from casebook.doctor.from_machine import diagnose_machine
+        from casebook.doctor.machine_diagnosis import diagnose_machine
 
         report = diagnose_machine(activated_python() if python is None else python, all_cases(), timeout)
     elif python is not None:
         raise CasebookError("Give a paste or --python, not both.")
     else:
-        from casebook.doctor.from_paste import diagnose_paste
+        from casebook.doctor.paste_diagnosis import diagnose_paste
 
         report = diagnose_paste(_read(file), all_cases())
     if as_json:

@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from casebook.emulator.gpu import Gpu
+    from casebook.emulator.gpu import EmulatedGpu
 
 
-def install(gpu: Gpu) -> None:
+def install(gpu: EmulatedGpu) -> None:
     """Call once, after torch is imported. It loads no library and starts no thread, so the process may still fork."""
     from casebook.emulator.bridge import autocast, cuda_api, mode, placement, recurrent, tensor_api
     from casebook.emulator.bridge.convolutions import Convolutions

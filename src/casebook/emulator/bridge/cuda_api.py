@@ -13,7 +13,7 @@ import torch
 from casebook.emulator.bridge.placement import DEVICE, names_the_device
 
 if TYPE_CHECKING:
-    from casebook.emulator.gpu import Gpu
+    from casebook.emulator.gpu import EmulatedGpu
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _select(device: Any) -> int:
     return 0
 
 
-def install(gpu: Gpu) -> None:
+def install(gpu: EmulatedGpu) -> None:
     card = gpu.card
     name = card.name if "emulated" in card.name.lower() else f"{card.name} (emulated)"
     properties = DeviceProperties(name, card.target, card.major, card.minor, card.memory, card.multiprocessors)

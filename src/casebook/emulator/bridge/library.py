@@ -13,7 +13,7 @@ from torch import Tensor
 from casebook.worker.oracle import UNWRITTEN
 
 if TYPE_CHECKING:
-    from casebook.emulator.gpu import Gpu
+    from casebook.emulator.gpu import EmulatedGpu
 
 INT_MAX = 2**31 - 1
 
@@ -44,7 +44,7 @@ class Library:
 
     name: str  # as its makers write it
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: EmulatedGpu) -> None:
         self.gpu = gpu
 
     def failure(self, function: str, status: int) -> str:

@@ -20,7 +20,7 @@ from casebook.emulator.bridge.randomness import DeviceRandomness
 _LINEAR_INPUT = _DEFAULT_ALGORITHM = _XORWOW = 0
 
 
-class Cell(enum.IntEnum):
+class RnnCell(enum.IntEnum):
     RNN_RELU = 0
     RNN_TANH = 1
     LSTM = 2
@@ -28,14 +28,14 @@ class Cell(enum.IntEnum):
 
 
 # Torch's gates in MIOpen's order. Each is one swap, so it also leads back.
-_GATE_ORDER = {Cell.RNN_RELU: [0], Cell.RNN_TANH: [0], Cell.LSTM: [0, 1, 3, 2], Cell.GRU: [1, 0, 2]}
+_GATE_ORDER = {RnnCell.RNN_RELU: [0], RnnCell.RNN_TANH: [0], RnnCell.LSTM: [0, 1, 3, 2], RnnCell.GRU: [1, 0, 2]}
 
 
 @dataclass(frozen=True)
 class _Layers:
     """The arguments that both operators share, in their order."""
 
-    cell: Cell
+    cell: RnnCell
     hidden_size: int
     count: int
     batch_first: bool
@@ -72,7 +72,7 @@ class _Descriptors:
 def _check_shapes(layers: _Layers, x: Tensor, weights: Sequence[Tensor], hx: Tensor, cx: Tensor | None) -> None:
     batch = layers.batch_sizes[0] if layers.batch_sizes else x.shape[1]
     expected = (layers.count * layers.directions, batch, layers.hidden_size)
-    if (cx is not None) != (layers.cell == Cell.LSTM):
+    if (cx is not None) != (layers.cell == RnnCell.LSTM):
         raise RuntimeError("miopen_rnn: an LSTM needs cx, and no other layer takes it")
     if layers.batch_sizes and sum(layers.batch_sizes) != len(x):
         raise RuntimeError(f"miopen_rnn: the batch sizes add up to {sum(layers.batch_sizes)}, not to {len(x)} rows")

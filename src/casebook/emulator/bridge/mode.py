@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from casebook.emulator.activity import Activity
+from casebook.emulator.activity import ActivityLog
 from casebook.emulator.bridge import placement
 from casebook.emulator.bridge.randomness import DeviceRandomness
 
@@ -70,9 +70,8 @@ def _comes_from_cpp(options: dict[str, Any]) -> bool:
 
 class Bridge(TorchDispatchMode):
     supports_higher_order_operators = True
-    is_device = True  # tells code that hides from modes that this one stands for hardware, and must stay
 
-    def __init__(self, activity: Activity, routes: Mapping[str, Route], randomness: DeviceRandomness) -> None:
+    def __init__(self, activity: ActivityLog, routes: Mapping[str, Route], randomness: DeviceRandomness) -> None:
         super().__init__()
         self._activity, self._routes, self._randomness = activity, routes, randomness
         self._operators: dict[Any, _Operator] = {}
@@ -140,7 +139,7 @@ class Bridge(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
 
-def install(activity: Activity, routes: Mapping[str, Route], randomness: DeviceRandomness) -> None:
+def install(activity: ActivityLog, routes: Mapping[str, Route], randomness: DeviceRandomness) -> None:
     bridge = Bridge(activity, routes, randomness)
     _enter_in_every_thread(bridge)
     _compile_nothing(activity)
@@ -161,7 +160,7 @@ def _enter_in_every_thread(bridge: Bridge) -> None:
     bridge.__enter__()
 
 
-def _compile_nothing(activity: Activity) -> None:
+def _compile_nothing(activity: ActivityLog) -> None:
     """A compiled model would run as the CPU's code, out of the bridge's sight."""
 
     def uncompiled(model: Any = None, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from casebook.emulator.gpu import Gpu
+    from casebook.emulator.gpu import EmulatedGpu
 
 _Blas, _Linalg = torch._C._BlasBackend, torch._C._LinalgBackend
 # The first ROCm on which torch prefers hipBLASLt for each target, and the first on which it allows it
@@ -26,7 +26,7 @@ def switches(*names: str) -> list[bool]:
 
 
 class Preferences:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: EmulatedGpu) -> None:
         numbers = re.match(r"(\d+)\.(\d+)", gpu.release)
         release = (int(numbers[1]), int(numbers[2])) if numbers else _ASSUMED_RELEASE
         self._activity = gpu.activity

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import dropout, linear
 
 from casebook.emulator.bridge import autocast
-from casebook.emulator.bridge.miopen_rnn import Cell
+from casebook.emulator.bridge.miopen_rnn import RnnCell
 from casebook.emulator.bridge.placement import is_on_device
 from casebook.emulator.bridge.tensor_api import replace_function
 
@@ -22,8 +22,8 @@ _MIOPEN_TYPES = (torch.float32, torch.float16)
 
 
 def install() -> None:
-    functions = {cell.name.lower(): (_layers, cell) for cell in Cell}
-    functions |= {f"{cell.name.lower()}_cell": (_one_cell, cell) for cell in (Cell.LSTM, Cell.GRU)}
+    functions = {cell.name.lower(): (_layers, cell) for cell in RnnCell}
+    functions |= {f"{cell.name.lower()}_cell": (_one_cell, cell) for cell in (RnnCell.LSTM, RnnCell.GRU)}
     for name, (function, cell) in functions.items():
         replacement = functools.partial(function, cell, getattr(torch, name))
         for namespace in (torch, torch._VF):  # torch's own modules call the second
@@ -34,7 +34,7 @@ def _stays_with_torch(inputs: Tensor) -> bool:
     return not is_on_device(inputs) or inputs.dtype == torch.float64 or not inputs.numel()
 
 
-def _layers(cell: Cell, original: Callable[..., Any], inputs: Tensor, *arguments: Any) -> Any:
+def _layers(cell: RnnCell, original: Callable[..., Any], inputs: Tensor, *arguments: Any) -> Any:
     if _stays_with_torch(inputs):
         return original(inputs, *arguments)
     if isinstance(arguments[2], bool):
@@ -43,14 +43,14 @@ def _layers(cell: Cell, original: Callable[..., Any], inputs: Tensor, *arguments
     else:
         packing, state, weights, has_bias, count, rate, train, bidirectional = arguments
         batch_sizes, batch_first = packing.tolist(), False
-    state = list(state) if cell == Cell.LSTM else [state]
+    state = list(state) if cell == RnnCell.LSTM else [state]
 
     has_projection = state[0].shape[2] != state[-1].shape[2]
     if torch.backends.cudnn.enabled and inputs.dtype in _MIOPEN_TYPES and not has_projection:
         if torch.is_autocast_enabled("cuda"):  # ATen/miopen/AutocastRNN.cpp
             inputs, state, weights = autocast.cast([inputs, state, weights], torch.float16)
         results = torch.ops.aten.miopen_rnn.default(
-            *(inputs, weights, 4 if has_bias else 2, state[0], state[1] if cell == Cell.LSTM else None),
+            *(inputs, weights, 4 if has_bias else 2, state[0], state[1] if cell == RnnCell.LSTM else None),
             *(int(cell), state[0].shape[2], count, batch_first, rate, train, bidirectional, batch_sizes, None),
         )
         return tuple(results[: 1 + len(state)])
@@ -91,16 +91,16 @@ def _scan(
 
 
 def _step(
-    cell: Cell,
+    cell: RnnCell,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     projection: Tensor | None,
     inputs: Tensor,
     state: State,
 ) -> State:
-    if cell in (Cell.RNN_RELU, Cell.RNN_TANH):
+    if cell in (RnnCell.RNN_RELU, RnnCell.RNN_TANH):
         total = linear(state[0], weights[1], biases[1]) + linear(inputs, weights[0], biases[0])
-        return [total.relu() if cell == Cell.RNN_RELU else total.tanh()]
+        return [total.relu() if cell == RnnCell.RNN_RELU else total.tanh()]
 
     # On a card the products have no bias. One kernel then does all the rest, in fp32.
     products = inputs @ weights[0].T, state[0] @ weights[1].T
@@ -109,7 +109,7 @@ def _step(
         product.float() if bias is None else product.float() + bias
         for product, bias in zip(products, biases, strict=True)
     )
-    if cell == Cell.GRU:
+    if cell == RnnCell.GRU:
         width = 2 * state[0].shape[1]
         reset, keep = (from_input[:, :width] + from_state[:, :width]).sigmoid().chunk(2, 1)
         candidate = (from_input[:, width:] + reset * from_state[:, width:]).tanh()
@@ -120,10 +120,10 @@ def _step(
     return [hidden if projection is None else hidden @ projection.T, memory.to(dtype)]
 
 
-def _one_cell(cell: Cell, original: Callable[..., Any], inputs: Tensor, state: Any, *parameters: Any) -> Any:
-    parts = list(state) if cell == Cell.LSTM else [state]
+def _one_cell(cell: RnnCell, original: Callable[..., Any], inputs: Tensor, state: Any, *parameters: Any) -> Any:
+    parts = list(state) if cell == RnnCell.LSTM else [state]
     fits = all(part.shape == (len(inputs), parameters[1].shape[1]) for part in parts)
     if _stays_with_torch(inputs) or not fits:
         return original(inputs, state, *parameters)
     advanced = _step(cell, parameters[:2], (*parameters[2:], None, None)[:2], None, inputs, parts)
-    return tuple(advanced) if cell == Cell.LSTM else advanced[0]
+    return tuple(advanced) if cell == RnnCell.LSTM else advanced[0]

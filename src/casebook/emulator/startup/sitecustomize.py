@@ -27,13 +27,13 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
 def _start() -> None:
     from casebook.emulator.builds import find_build
     from casebook.emulator.cards import find_card
-    from casebook.emulator.gpu import Gpu
+    from casebook.emulator.gpu import EmulatedGpu
 
     target, rocm = os.environ.pop("CASEBOOK_EMULATE").split(" ", 1)  # taken out, so that a plain child stays plain
     card = find_card(target)
     sys.executable = os.environ.pop("CASEBOOK_EMULATED_PYTHON")
     # The worker may import nothing of ours, so it finds the card under this name.
-    sys.modules["casebook_emulator"] = Gpu(card, find_build(rocm, card))  # type: ignore[assignment]
+    sys.modules["casebook_emulator"] = EmulatedGpu(card, find_build(rocm, card))  # type: ignore[assignment]
     sys.meta_path.insert(0, _AfterTorch())
 
 

@@ -12,8 +12,8 @@ from casebook.problems import CasebookError
 from casebook.targets import kpack
 from casebook.targets.contents import read_contents
 from casebook.targets.inventory import GpuFile, Inventory, Unreadable
-from casebook.targets.matching import PROCESSOR, target_in_name
 from casebook.targets.reader import Damaged, Reader
+from casebook.targets.target_ids import PROCESSOR, target_in_name
 
 _ZIPS = (".whl", ".zip")
 _TARS = (".deb", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.zst")

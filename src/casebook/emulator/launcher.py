@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from casebook.emulator import toolchain
-from casebook.emulator.builds import RELEASES, Build, find_build
+from casebook.emulator.builds import RELEASES, RocmBuild, find_build
 from casebook.emulator.cards import CARDS, Card, find_card
 from casebook.emulator.debian import Part, emulator_cache
 from casebook.problems import CasebookError
@@ -101,7 +101,7 @@ def _writing_the_cache() -> Iterator[None]:
         raise CasebookError(f"The emulator cannot be compiled: {damage() or error}. {_STILL_WORKS}") from None
 
 
-def _choose(target: str, rocm: str | None) -> tuple[Card, Build]:
+def _choose(target: str, rocm: str | None) -> tuple[Card, RocmBuild]:
     card = find_card(target)
     build = find_build(rocm, card)
     if sys.platform != "linux" or platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc":

@@ -7,10 +7,11 @@ from functools import cached_property
 
 from nbformat import NotebookNode
 
-from casebook.cases import Case, UpstreamReport
+from casebook.cases import Case
+from casebook.cases.facts import UpstreamReport
 from casebook.cases.parameters import read_notebook
 from casebook.cases.releases import release_name, release_order
-from casebook.runs.known_stacks import Result, gather
+from casebook.runs.known_stacks import CaseResult, gather
 from casebook.runs.records import DECIDED, Finding, StackFacts
 from casebook.runs.store import Run
 
@@ -19,7 +20,7 @@ PRECEDENCE = ["reproduced", "clean", "inconclusive", "skipped"]
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridCell:
     verdict: str
     link: str
     reported: bool = False
@@ -34,7 +35,7 @@ class Cell:
 class Row:
     arch: str
     rocm: str
-    cells: dict[str, Cell]  # by case
+    cells: dict[str, GridCell]  # by case
     label: str = ""
     override: str = field(default="", kw_only=True)
 
@@ -51,11 +52,11 @@ class MistakeRow:
     """A caller's mistake on one stack: the verdict on the mistaken calls, and that on the correct ones."""
 
     facts: StackFacts
-    mistaken: Cell
-    correct: Cell | None
+    mistaken: GridCell
+    correct: GridCell | None
 
 
-class Evidence:
+class Tables:
     def __init__(self, cases: list[Case], runs: list[Run]) -> None:
         """`runs` come oldest first."""
         self.cases = {case.name: case for case in cases}
@@ -94,15 +95,15 @@ class Evidence:
         return sorted(by_target, key=lambda row: release_order(row.rocm), reverse=True)
 
     @cached_property
-    def examined(self) -> dict[str, list[tuple[str, Cell]]]:
+    def examined(self) -> dict[str, list[tuple[str, GridCell]]]:
         """By case, what checks of ROCm's software found with no GPU. Any stack can make them, so each stands once."""
         mistakes = {name for name, case in self.cases.items() if case.kind == "mistake"}
-        newest: dict[str, dict[tuple[str, str], tuple[str, Cell]]] = defaultdict(dict)
+        newest: dict[str, dict[tuple[str, str], tuple[str, GridCell]]] = defaultdict(dict)
         for result in (it for it in self.results if not it.stale):
             for found in result.record.findings:
                 if found.evidence == "artifact" and found.verdict in DECIDED:
                     is_mistake = found.case in mistakes and found.verdict == "reproduced"
-                    cell = Cell(found.verdict, result.link, edge=_edge(found), mistake=is_mistake)
+                    cell = GridCell(found.verdict, result.link, edge=_edge(found), mistake=is_mistake)
                     newest[found.case][found.check, found.verdict] = found.check, cell
         return {name: list(newest[name].values()) for name in self.columns if name in newest}
 
@@ -130,13 +131,13 @@ class Evidence:
             ran = [found for found in result.record.findings if found.evidence == result.run.stack.evidence]
             verdicts = [found.verdict for found in ran if not found.blames_stack]
             verdict = min(verdicts, key=PRECEDENCE.index, default="skipped")
-            mistaken = Cell(verdict, result.link, stale=result.stale, mistake=verdict == "reproduced")
+            mistaken = GridCell(verdict, result.link, stale=result.stale, mistake=verdict == "reproduced")
             rows.append(MistakeRow(result.run.stack, mistaken, _cell(result)))
         return rows
 
-    def history(self, case: str) -> tuple[list[str], list[tuple[str, dict[str, list[Cell]]]]]:
+    def history(self, case: str) -> tuple[list[str], list[tuple[str, dict[str, list[GridCell]]]]]:
         """The architectures, and for each ROCm release, newest first, what was measured or reported on each."""
-        grid: dict[str, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+        grid: dict[str, dict[str, list[GridCell]]] = defaultdict(lambda: defaultdict(list))
         for row in [*self.measured, *self.reported]:
             if case in row.cells:
                 grid[row.rocm][row.arch].append(row.cells[case])
@@ -144,13 +145,13 @@ class Evidence:
         return archs, [(rocm, grid[rocm]) for rocm in sorted(grid, key=release_order, reverse=True)]
 
 
-def _cell(result: Result) -> Cell | None:
+def _cell(result: CaseResult) -> GridCell | None:
     if not (verdict := result.record.verdict):
         return None
     checks = [found for found in result.record.findings if found.tests_stack and not found.survey]
     edge = next(filter(None, map(_edge, checks)), "")
     override = result.run.stack.override or ""
-    return Cell(verdict, result.link, stale=result.stale, edge=edge, partial=result.partial, override=override)
+    return GridCell(verdict, result.link, stale=result.stale, edge=edge, partial=result.partial, override=override)
 
 
 def _edge(found: Finding) -> str:
@@ -160,17 +161,17 @@ def _edge(found: Finding) -> str:
     return f"{found.boundary.axis} ≥ {first_bad if isinstance(first_bad, str) else format(first_bad, ',')}"
 
 
-def _reported_cell(case: Case, report: UpstreamReport) -> Cell:
+def _reported_cell(case: Case, report: UpstreamReport) -> GridCell:
     is_mistake = case.kind == "mistake" and report.verdict == "reproduced"
-    return Cell(report.verdict, report.url, reported=True, mistake=is_mistake)
+    return GridCell(report.verdict, report.url, reported=True, mistake=is_mistake)
 
 
-def _precedence(cell: Cell) -> tuple[int, bool, bool]:
+def _precedence(cell: GridCell) -> tuple[int, bool, bool]:
     return PRECEDENCE.index(cell.verdict), cell.stale, cell.partial
 
 
-def _rows(entries: Iterable[tuple[str, str, str, Cell | None]]) -> list[Row]:
-    grouped: dict[tuple[str, str, str], dict[str, Cell]] = defaultdict(dict)
+def _rows(entries: Iterable[tuple[str, str, str, GridCell | None]]) -> list[Row]:
+    grouped: dict[tuple[str, str, str], dict[str, GridCell]] = defaultdict(dict)
     for arch, rocm, case, cell in entries:
         if cell:
             cells = grouped[arch, release_name(rocm), cell.override]

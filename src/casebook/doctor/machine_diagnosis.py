@@ -10,7 +10,7 @@ from casebook.doctor import stack_advice
 from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.facts import Facts, Gpu
 from casebook.doctor.matcher import fitted, messages_in
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.pasted_text import Paste
 from casebook.doctor.report import Diagnosis, DoctorReport
 from casebook.problems import CasebookError
 from casebook.stack import Outcome, Stack
@@ -85,7 +85,7 @@ class _Examination:
         # The machine in the words that a log would use, so that a fix fits it as it would fit a paste.
         names = [_SYSTEMS_IN_A_LOG[machine["system"]], *map(str, self.gpus), *(found.name for found in frameworks)]
         self.as_logged = "\n".join(names)
-        shown = Circumstances(Text(self.as_logged))
+        shown = Circumstances(Paste(self.as_logged))
         self.index = {entry.id: fitted(entry, shown) for entry in index}
 
     def run(self) -> DoctorReport:
@@ -229,7 +229,7 @@ class _Examination:
 
     def _check_framework(self, framework: Framework, blocked: bool) -> None:
         add, outcome = self.report.add_problem, framework.outcome
-        said = messages_in(Text(f"{self.as_logged}\n{outcome.detail}\n{outcome.stderr}"), self.entries)
+        said = messages_in(Paste(f"{self.as_logged}\n{outcome.detail}\n{outcome.stderr}"), self.entries)
         known = [Diagnosis.from_error(entry, message) for entry, message in said if not entry.harmless]
         if framework.sum == _SUM:
             # It works, so whatever it printed is about another GPU, or is noise.

@@ -4,7 +4,7 @@ import re
 
 from casebook.doctor.facts import Facts
 from casebook.doctor.paste_gpus import read_gpus
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.pasted_text import Paste
 from casebook.worker.machine import Build, rocm_of_hip, rocm_of_wheel
 
 # What shows that a paste holds a tool's output, even if it was cut before anything of use.
@@ -48,9 +48,8 @@ _ROCM_VERSIONS = [
 ]
 
 
-def read_facts(text: Text) -> Facts:
+def read_facts(text: Paste) -> Facts:
     packages = {name: version for name, word in _PACKAGES.items() if (version := _package(text, word))}
-    available = text.first(r"is cuda available *: *(true|false)")
     override = text.first(r"hsa_override_gfx_version['\"]?(?:=|: ?|\] ?= ?)['\"]?(\d{1,2}\.\d{1,2}\.\d{1,2})")
     return Facts(
         gpus=read_gpus(text),
@@ -58,15 +57,14 @@ def read_facts(text: Text) -> Facts:
         packages=packages,
         variables={"HSA_OVERRIDE_GFX_VERSION": override[1]} if override else {},
         torch_build=_torch_build(text, packages.get("torch", "")),
-        torch_sees_gpu=available[1] == "true" if available else None,
     )
 
 
-def tools_in(text: Text) -> list[str]:
+def tools_in(text: Paste) -> list[str]:
     return [tool for tool, phrases in _TOOLS.items() if any(text.place_of(phrase) >= 0 for phrase in phrases)]
 
 
-def _package(text: Text, word: str) -> str | None:
+def _package(text: Paste, word: str) -> str | None:
     # A line that states the version beats a list of packages, and a build's own suffix beats a bare requirement.
     between = r"['\")]?(?:==|-|[ :=|\n>]{1,60}(?:out\[\d+\]: )?)['\"]?"
     pattern = rf"{word}(?P<stated> version|\.__version__)?{between}{_PACKAGE_VERSION}"
@@ -79,7 +77,7 @@ def _package(text: Text, word: str) -> str | None:
     return text.as_written(best, 2).rstrip(".").removesuffix(".dist") if best else None
 
 
-def _rocm(text: Text, packages: dict[str, str]) -> str | None:
+def _rocm(text: Paste, packages: dict[str, str]) -> str | None:
     for version in packages.values():
         if numbers := re.match(_VERSION, rocm_of_wheel(version) or ""):
             return numbers[0]  # a paste may cut a nightly's date short
@@ -89,7 +87,7 @@ def _rocm(text: Text, packages: dict[str, str]) -> str | None:
     return None
 
 
-def _torch_build(text: Text, version: str) -> Build | None:
+def _torch_build(text: Paste, version: str) -> Build | None:
     if "rocm" in version or text.first(r"rocm used to build pytorch *: *\d"):
         return "rocm"
     if "+cu" in version or text.first(r"cuda used to build pytorch *: *\d"):

@@ -18,11 +18,11 @@ from casebook.site.chapters import chapter_page, find_lead
 from casebook.site.delivery import check_destination, deliver
 from casebook.site.distribution import download_section, write_wheel
 from casebook.site.doctor_pages import error_index, gpu_table
-from casebook.site.evidence import Evidence
 from casebook.site.glossary import explain_terms
 from casebook.site.outline import read_outline
-from casebook.site.render import Renderer
+from casebook.site.renderer import Renderer
 from casebook.site.stack_pages import STENCIL, STENCIL_SOURCE, write_stack_pages
+from casebook.site.tables import Tables
 from casebook.terminal import progress
 
 # A line such as `% computed: tables.measured` in a page stands for that macro.
@@ -42,7 +42,7 @@ def build_book(results: list[Path], out: Path) -> list[str]:
     outline = read_outline()
     cases = sorted(all_cases(), key=lambda case: (case.kind == "lesson", outline.position(f"notebooks/{case.name}")))
     outline.append(cases)
-    evidence = Evidence(cases, runs)
+    evidence = Tables(cases, runs)
     progress(f"Building the book: {len(cases)} notebooks, {len(runs)} runs, {len(evidence.stacks)} stacks")
 
     with tempfile.TemporaryDirectory(prefix="casebook-build-") as scratch:
@@ -69,7 +69,7 @@ def build_book(results: list[Path], out: Path) -> list[str]:
     return list(dict.fromkeys(complaints))
 
 
-def _pages(source: Path, evidence: Evidence, render: Renderer, complaints: list[str]) -> dict[str, str]:
+def _pages(source: Path, evidence: Tables, render: Renderer, complaints: list[str]) -> dict[str, str]:
     cases = list(evidence.cases.values())
     leads = [(case, find_lead(case, evidence, complaints)) for case in cases]
     pages = {

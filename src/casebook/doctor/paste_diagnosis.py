@@ -9,8 +9,8 @@ from casebook.doctor.circumstances import Circumstances
 from casebook.doctor.facts import Facts
 from casebook.doctor.health import unread_line
 from casebook.doctor.matcher import belongs_to, explain, messages_behind
-from casebook.doctor.paste import read_facts, tools_in
-from casebook.doctor.pasted_text import Text
+from casebook.doctor.paste_facts import read_facts, tools_in
+from casebook.doctor.pasted_text import Paste
 from casebook.doctor.report import Diagnosis, DoctorReport
 
 _LIST_GPUS = {"rocm-smi", "amd-smi", "a kernel log", "an RCCL log"}  # though perhaps with no name
@@ -18,7 +18,7 @@ _NEXT_STEP = "Run `casebook doctor` with no file in the same environment, or pas
 
 
 def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = None) -> DoctorReport:
-    text, index = Text(raw), entries(cases)
+    text, index = Paste(raw), entries(cases)
     facts, tools, shown = read_facts(text), tools_in(text), Circumstances(text)
     facts.system, facts.programs = shown.system, shown.programs
     report = DoctorReport(facts, checks={"Read as": ", ".join(tools)} if tools else {})
