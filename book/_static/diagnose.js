@@ -15,8 +15,10 @@ window.casebookDiagnose = (() => {
   }
 
   // pasted_text.py
-  class Text {
+  class Paste {
     constructor(raw) {
+      const unescape = (entity) => new DOMParser().parseFromString(`<body>${entity}`, "text/html").body.textContent;
+      raw = raw.replace(new RegExp(rules().entity, "g"), unescape);
       for (const [lookAlike, plain] of Object.entries(rules().lookAlikes)) raw = raw.replaceAll(lookAlike, plain);
       raw = raw.replace(/[^\x00-\x7f]/g, "");
       for (const [escaped, plain] of rules().escapes) {
@@ -90,7 +92,7 @@ window.casebookDiagnose = (() => {
 
   // matcher.py. A match is its entry, with the `line` that showed it.
   const stops = (entry) => !entry.harmless && !entry.survived;
-  const belongsTo = (line, messages) => messages.some((one) => new Text(line).says(one) || wordsOf(one).includes(wordsOf(line)));
+  const belongsTo = (line, messages) => messages.some((one) => new Paste(line).says(one) || wordsOf(one).includes(wordsOf(line)));
 
   function lineWithASign(text, isExcused) {
     const mostSigns = 100;
@@ -151,7 +153,7 @@ window.casebookDiagnose = (() => {
   }
 
   return (raw) => {
-    const text = new Text(raw);
+    const text = new Paste(raw);
     const shown = new Circumstances(text);
     let matches = matchesIn(text, shown);
     if (!matches.length) matches = typed(text, shown);
@@ -159,7 +161,7 @@ window.casebookDiagnose = (() => {
       const isMatched = (id) => matches.some((match) => match.id === id);
       const known = window.casebookErrors.filter((entry) => [entry.id, ...entry.explained_by].some(isMatched)).flatMap((entry) => entry.strings);
       const acceptEcho = matches.every((match) => match.harmless);
-      const isExcused = (line) => new Circumstances(new Text(line)).hold(["routine-line"]) || belongsTo(line, known);
+      const isExcused = (line) => new Circumstances(new Paste(line)).hold(["routine-line"]) || belongsTo(line, known);
       const line = failingLine(text, isExcused, acceptEcho) || (acceptEcho && lineWithASign(text, isExcused));
       if (line) matches.push(fitted(rules().unknown, shown, line));
     }

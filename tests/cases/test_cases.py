@@ -5,7 +5,7 @@ import pytest
 from casebook import CasebookError
 from casebook.cases import all_cases, find_case
 from casebook.cases.error_index import case_with_message
-from casebook.cases.parameters import read_notebook
+from casebook.cases.parameters import assign_parameters, check_value, declared_parameters, read_notebook
 from casebook.cases.standing import assess
 
 
@@ -54,3 +54,23 @@ def test_every_notebook_names_a_kernel_for_plain_papermill():
 )
 def test_an_errors_text_leads_to_its_case(error, name):
     assert getattr(case_with_message(error, all_cases()), "name", None) == name
+
+
+@pytest.mark.parametrize(
+    ("given", "value"),
+    [("width=1_000", 1000), ("timeout=3", 3), ("large_downloads=Yes", True), ("python=1", "1")]
+    + [(it, None) for it in ("width=1.5", "width=True", "width=1", "timeout=1e999", "large_downloads=2", "seed=2**40")],
+)
+def test_a_parameter_gets_its_defaults_type_or_is_refused(given, value):
+    cases, name = [find_case("mlp-large-batch"), find_case("first-convolution")], given.partition("=")[0]
+    if value is None:
+        with pytest.raises(CasebookError, match=name):
+            assign_parameters(cases, [given])
+    else:
+        assert {name: value} in assign_parameters(cases, [given]).values()
+
+
+def test_every_default_is_within_its_own_limits():
+    for case in all_cases():
+        for name, default in declared_parameters(case).items():
+            check_value(case, name, default, default)

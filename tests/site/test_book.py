@@ -7,6 +7,7 @@ import json
 import re
 
 import pytest
+from bs4 import BeautifulSoup
 from PIL import Image
 
 from casebook.cases import find_case
@@ -15,7 +16,7 @@ from casebook.faults.reproducer import is_own_code, make_reproducer
 from casebook.runs.outputs import StoredCell
 from casebook.runs.store import load_run, load_runs
 from casebook.site.chapters import _outputs_for
-from casebook.site.glossary import explained, read_terms
+from casebook.site.glossary import mark_terms, read_terms
 from casebook.site.renderer import Renderer
 from casebook.site.tables import Tables
 
@@ -115,8 +116,9 @@ def test_a_chapter_links_a_term_once_and_its_download_says_what_it_needs(built):
 )
 def test_terms_and_gfx_codes_are_explained_in_prose_only(html, marked):
     terms = read_terms('<section id="kernel"><h2>kernel, stack<a></a></h2><p>A program. More.</p>')
-    linked = re.sub(r'<a class="term"[^>]*title="A program.">(.*?)</a>', r"[\1]", explained(html, terms))
-    assert re.sub(r"<[^>]*>", "", linked).replace("&nbsp;", " ") == marked
+    mark_terms(page := BeautifulSoup(html, "html.parser"), terms)
+    linked = re.sub(r'<a class="term"[^>]*title="A program.">(.*?)</a>', r"[\1]", str(page))
+    assert re.sub(r"<[^>]*>", "", linked).replace("\xa0", " ") == marked
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The site's look-up and the doctor give the same answers, and a stack's page reads as prose. No book is built."""
 
+import html
 import shutil
 import tomllib
 
@@ -26,6 +27,7 @@ def test_the_site_answers_every_paste_as_the_doctor_does():
     index = entries(cases)
     logs = [one["log"] for one in tomllib.loads((ROOT / "tests/doctor/logs.toml").read_text()).values()]
     pastes = [*logs, *(f"\x1b[31m{log}\x1b[0m".replace("\n", "\r\n> ") for log in logs), "\n".join(logs)]
+    pastes += [html.escape(log).replace(" ", "&nbsp;") for log in logs]
     pastes += [" ".join([string.replace("…", "7"), *entry.also]) for entry in index for string in entry.strings]
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program).new_page()

@@ -97,8 +97,8 @@ class HuntSignature(_Facts):
 class Limits(_Facts):
     """The values that a parameter may take, beyond having its default's type."""
 
-    min: float | None = None
-    max: float | None = None
+    min: int | float | None = None
+    max: int | float | None = None
     choices: list[str | int] = []
 
 

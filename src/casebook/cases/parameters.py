@@ -6,7 +6,9 @@ import hashlib
 import itertools
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from casebook.cases.facts import Case, Limits
 from casebook.cases.text_files import read_text
@@ -17,7 +19,7 @@ Parameters = dict[str, Any]  # one notebook's values, by name
 
 _COMMON_LIMITS = {"timeout": Limits(min=0.1), "seed": Limits(min=0, max=2**31 - 1)}
 MOST_POINTS = 1000
-_SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list such as [1, 2]"}
 
 
 def read_notebook(case: Case) -> Any:
@@ -105,33 +107,28 @@ def sweep_points(sweeps: list[str], assignments: list[str]) -> list[tuple[str, .
 
 
 def check_value(case: Case, name: str, value: Any, default: Any) -> None:
-    limits = case.parameters.get(name) or _COMMON_LIMITS.get(name) or Limits()
-    accepted: dict[type, tuple[str, tuple[type, ...]]] = {
-        bool: ("true or false", (bool,)),
-        int: ("a whole number", (int,)),
-        float: ("a number", (int, float)),
-        str: ("text", (str,)),
-        list: ("a list such as [1, 2]", (list,)),
-    }
-    need, types = accepted.get(type(default), ("", (type(value),)))
-    if type(value) in types and not (isinstance(value, float) and not math.isfinite(value)):
-        if limits.choices and value not in limits.choices:
-            need = f"one of {', '.join(map(str, limits.choices))}"
-        elif limits.min is not None and isinstance(value, int | float) and value < limits.min:
-            need = f"at least {limits.min:.15g}"
-        elif limits.max is not None and isinstance(value, int | float) and value > limits.max:
-            need = f"at most {limits.max:.15g}"
-        else:
+    """Raises CasebookError unless the value has the default's type, and is within the parameter's limits."""
+    limits, kind = case.parameters.get(name) or _COMMON_LIMITS.get(name) or Limits(), type(default)
+    if kind not in _KINDS:
+        return
+    bounds = Field(ge=limits.min, le=limits.max, allow_inf_nan=False) if kind in (int, float) else Field()
+    checked: Any = Annotated[kind, bounds]
+    try:
+        TypeAdapter(checked).validate_python(value, strict=True)
+        if not limits.choices or value in limits.choices:
             return
+        need = f"one of {', '.join(map(str, limits.choices))}"
+    except ValidationError as error:
+        need = _KINDS[kind]
+        if bound := error.errors()[0].get("ctx"):
+            need = f"at least {bound['ge']:.15g}" if "ge" in bound else f"at most {bound['le']:.15g}"
     raise CasebookError(f'{case.name}: the parameter {name} must be {need}, not "{value}".')
 
 
 def _parse(text: str, default: Any) -> Any:
     if isinstance(default, str):
         return text
-    if isinstance(default, bool):
-        return _SWITCHES.get(text.lower(), text)
     try:
-        return ast.literal_eval(text.strip())
+        return TypeAdapter(bool).validate_python(text) if isinstance(default, bool) else ast.literal_eval(text.strip())
     except (SyntaxError, ValueError):
         return text

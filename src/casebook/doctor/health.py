@@ -1,12 +1,11 @@
 """Says whether a paste with no known error shows health. Finding no error is not enough for that."""
 
-import html
 import re
 from collections.abc import Callable
 
 from casebook.doctor.circumstances import definitions
 from casebook.doctor.error_lines import CHATTER
-from casebook.doctor.pasted_text import Paste, line_at
+from casebook.doctor.pasted_text import Paste, line_at, without_entities
 
 # A word in another script, which `Paste` would drop.
 _FOREIGN_WORD = re.compile(r"[^\W\d\x00-\x7f]{2,}")
@@ -31,21 +30,21 @@ _KNOWN_FIELD = re.compile(
 )
 _ALARM = re.compile(
     r"crash|\bdied|\bdead|\blost\b|\bh[au]ng|stuck|frozen|abort|kill|(?<!de)fault|fail|error|erreur|errore|\berro\b"
-    r"|fehler|\bfout|\bnan\b|timed? ?out|reset|unresponsive|not respond|exit|terminat|\?\?\?|&#\d+;&#"
+    r"|fehler|\bfout|\bnan\b|timed? ?out|reset|unresponsive|not respond|exit|terminat|\?\?\?|<u\+"
 )
 _NO_ALARM = re.compile(rf"{CHATTER}|^(?:flags|vulnerability [\w ]+):|nccl info failed to open lib|errors? detected")
 
 
 def unread_line(raw: str, is_harmless: Callable[[str], bool]) -> str | None:
     """The last line that comes after the last finished work, and is no part of a description of the machine."""
-    text = Paste(raw if raw.isascii() else _FOREIGN_WORD.sub(lambda word: _escaped(word[0]), raw))
+    text = Paste(_FOREIGN_WORD.sub(_as_numbers, without_entities(raw)))
     finished = re.compile("|".join(definitions()["work-finished"].patterns))
     is_inside_a_description = False
     for written in reversed(text.plain.split("\n")):
         line = _QUOTE_AND_TIME.sub("", written.lower(), count=1).rstrip()
-        if alarm := _ALARM.search(line):
+        if _ALARM.search(line):
             if not (_NO_ALARM.search(line) or is_harmless(written)):
-                return html.unescape(line_at(written, alarm.start()))
+                return line_at(_as_letters(written), 0)
             continue
         if finished.search(line):
             return None
@@ -53,9 +52,13 @@ def unread_line(raw: str, is_harmless: Callable[[str], bool]) -> str | None:
         if _DESCRIPTION.match(line) or (field and _KNOWN_FIELD.search(field[1])):
             is_inside_a_description |= re.search("[a-z]", line) is not None
         elif not (field and is_inside_a_description) and not is_harmless(written):
-            return html.unescape(line_at(written, 0))
+            return line_at(_as_letters(written), 0)
     return None
 
 
-def _escaped(word: str) -> str:
-    return word.encode("ascii", "xmlcharrefreplace").decode()
+def _as_numbers(word: re.Match[str]) -> str:
+    return "".join(f"<u+{ord(letter):x}>" for letter in word[0])
+
+
+def _as_letters(line: str) -> str:
+    return re.sub(r"<u\+([0-9a-f]{2,5})>", lambda number: chr(int(number[1], 16)), line)

@@ -1,5 +1,6 @@
 """Pasted bytes as plain text, whatever terminal, editor or web page they passed through."""
 
+import html
 import re
 import string
 from collections.abc import Iterator
@@ -36,15 +37,10 @@ ESCAPES = {
     "\\r\\n": "\n",
     "\\n": "\n",
     "\\t\\t": " ",
-    "&nbsp;": " ",
-    "&gt;": ">",
-    "&lt;": "<",
-    "&quot;": '"',
-    "&#39;": "'",
-    "&#x27;": "'",
     "<br>": "\n",
     "\r\n": "\n",
 }
+ENTITY = re.compile(r"&#?\w{1,8};")
 # In text with such a path, the \n of \nodes.py is no line break.
 WINDOWS_PATH = re.compile(r":\\(?<=\b[A-Z]:\\)[A-Za-z]{2}")
 # Healthy programs print these errors as they look for optional parts, or count none.
@@ -77,7 +73,7 @@ class Paste:
     """ASCII with no colours, control characters or Markdown emphasis, searched without regard to case."""
 
     def __init__(self, raw: str) -> None:
-        raw = raw.replace("\0", "")
+        raw = without_entities(raw.replace("\0", ""))
         if not raw.isascii():
             for look_alike, plain in LOOK_ALIKES.items():
                 raw = raw.replace(look_alike, plain)
@@ -161,6 +157,11 @@ class Paste:
 
     def as_written(self, match: re.Match[str], group: int | str = 1) -> str:
         return self.plain[slice(*match.span(group))] if match[group] else ""
+
+
+def without_entities(text: str) -> str:
+    """Only those that end in a semicolon, since &copy=1 in an address is none."""
+    return ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
 
 
 def line_at(text: str, place: int) -> str:

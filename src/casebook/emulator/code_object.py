@@ -4,18 +4,17 @@ import ctypes
 import io
 import mmap
 import struct
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgpack
-import zstandard
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import NoteSection
 
-_BUNDLE, _COMPRESSED_BUNDLE, _ELF = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB", b"\x7fELF"
-_COMPRESSED_HEADERS = {2: struct.Struct("<6xHII8x"), 3: struct.Struct("<6xHQQ8x")}
+from casebook.offload_bundles import PACKING_BYTES, PLAIN, parse_bundle, parse_packing
+
+_ELF = b"\x7fELF"
 _DESCRIPTOR = struct.Struct("<III4xq24xIIH")
 _METADATA_NOTE = 32
 _ABSOLUTE, _RELATIVE = 3, 13  # R_AMDGPU_ABS64 and R_AMDGPU_RELATIVE64
@@ -52,52 +51,29 @@ class KernelCode:
 
 def code_at(address: int, target: str) -> bytes | None:
     """The code object for `target` in an image that a library has in memory. HIP is not told its length."""
-    head = ctypes.string_at(address, 32)
+    head = ctypes.string_at(address, PACKING_BYTES)
     if head.startswith(_ELF):
         header = ctypes.string_at(address, 64)
         table, entry_size, count = struct.unpack_from("<Q10xHH", header, 40)
         return ctypes.string_at(address, table + entry_size * count)
-    if head.startswith(_COMPRESSED_BUNDLE):
-        return code_in(ctypes.string_at(address, _compressed_header(head).unpack_from(head)[1]), target)
-    if head.startswith(_BUNDLE):
-        return _unbundle(memoryview((ctypes.c_char * 2**40).from_address(address)), target)
-    raise UnknownFormat("kernels that are kept outside their library, as in a kpack archive")
+    if (packing := parse_packing(head)) and packing.size:
+        return code_in(ctypes.string_at(address, packing.size), target)
+    if head.startswith(PLAIN):
+        return code_in(memoryview((ctypes.c_char * 2**40).from_address(address)), target)
+    raise UnknownFormat(f"kernels in a kpack archive, or in any other image that starts with {head[:6]!r}")
 
 
-def code_in(data: bytes, target: str) -> bytes | None:
+def code_in(data: bytes | memoryview, target: str) -> bytes | None:
     """The code object for `target` in a file's contents: itself, or a part of a clang offload bundle."""
-    if data.startswith(_COMPRESSED_BUNDLE):
-        header = _compressed_header(data)
-        is_zstd, packed_size, size = header.unpack_from(data)
-        packed = data[header.size : packed_size]
-        data = (
-            zstandard.ZstdDecompressor(max_window_size=1 << 31).decompress(packed, size)
-            if is_zstd
-            else zlib.decompress(packed)
-        )
-    if data.startswith(_BUNDLE):
-        return _unbundle(memoryview(data), target)
-    if data.startswith(_ELF):
-        return data
-    raise UnknownFormat(f"code objects that start with {data[:4]!r}")
-
-
-def _compressed_header(data: bytes) -> struct.Struct:
-    version = int.from_bytes(data[4:6], "little")
-    if version not in _COMPRESSED_HEADERS:
-        raise UnknownFormat(f"compressed bundles of version {version}")
-    return _COMPRESSED_HEADERS[version]
-
-
-def _unbundle(bundle: memoryview, target: str) -> bytes | None:
-    parts, position = {}, 32
-    for _ in range(struct.unpack_from("<Q", bundle, 24)[0]):
-        start, size, name_size = struct.unpack_from("<QQQ", bundle, position)
-        position += 24 + name_size
-        name = bytes(bundle[position - name_size : position]).decode()
-        parts[name[name.find("gfx") :].split(":")[0]] = slice(start, start + size)
-    part = parts.get(target) or parts.get(f"{target[:-2]}-generic")
-    return bytes(bundle[part]) if part else None
+    if packing := parse_packing(bytes(data[:PACKING_BYTES])):
+        data = packing.unpack(bytes(data), packing.unpacked_size)
+    if bundle := parse_bundle(data):
+        parts = {name.partition(":")[0]: part for name, part in bundle.code.items()}
+        part = parts.get(target) or parts.get(f"{target[:-2]}-generic")
+        return bytes(data[part]) if part else None
+    if bytes(data[:4]) == _ELF:
+        return bytes(data)
+    raise UnknownFormat(f"code objects that start with {bytes(data[:6])!r}")
 
 
 class CodeObject:

@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from rich.text import Text
+
 from casebook.cases import all_cases, read_text
 from casebook.problems import CasebookError
 from casebook.runs.records import json_schema
@@ -93,6 +95,6 @@ def _run_jupyter_book(source: Path) -> None:
     command = [sys.executable, "-c", start, "build", "--warningiserror", "--keep-going", "--quiet", str(source)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=source)
     if done.returncode:
-        lines = re.sub(r"\x1b\[[0-9;]*m", "", done.stderr).replace(f"{source}/", "").strip().splitlines()
+        lines = Text.from_ansi(done.stderr).plain.replace(f"{source}/", "").strip().splitlines()
         warnings = [line for line in lines if re.search("WARNING|ERROR|CRITICAL", line)] or lines[-1:]
         raise CasebookError(f"The book does not build cleanly: {'; '.join(warnings[:10])}")

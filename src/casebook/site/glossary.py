@@ -1,19 +1,19 @@
 """Marks up a built page: a term links to the glossary where it is first used, and a gfx code gets its cards' names."""
 
+import html
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from markupsafe import Markup, escape
+from bs4 import BeautifulSoup, NavigableString, Tag
+from markupsafe import escape
 
 from casebook.doctor.products import product_table
 
 _PAGE = "book/glossary.html"
-_ENTRY = re.compile(r'<section id="([\w-]+)">\s*(?:<span[^>]*></span>\s*)*<h2>([^<]+)<.*?<p>(.*?)</p>', re.S)
-_ARTICLE = re.compile(r'(?<=<article class="bd-article">).*(?=</article>)', re.S)
 _TARGET = re.compile(r"(?<![\w-])gfx\d{2}[0-9a-f]{0,2}(?![\w:+'’&-])")
-_NOT_PROSE = re.compile(r'<(a|code|pre|h\d|summary|script|label|form|small)\b|<(span) class="(?:evidence|verdict)')
+_NOT_PROSE = "a, code, pre, h1, h2, h3, h4, h5, h6, summary, script, label, form, small, span.evidence, span.verdict"
 
 
 @dataclass(frozen=True)
@@ -27,34 +27,31 @@ def explain_terms(site: Path, pages: Iterable[str]) -> None:
     """Each page lies one folder below the top of `site`."""
     terms = read_terms((site / _PAGE).read_text(encoding="utf-8"))
     for path in (site / page for page in pages):
-        html = _ARTICLE.sub(lambda article: explained(article[0], terms), path.read_text(encoding="utf-8"))
-        path.write_text(html, encoding="utf-8")
+        page = BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser")
+        for article in page.select("article.bd-article"):
+            mark_terms(article, terms)
+        path.write_text(str(page), encoding="utf-8")
 
 
-def read_terms(html: str) -> list[Term]:
+def read_terms(glossary: str) -> list[Term]:
     """Each second-level heading names a term, with commas between its forms. Its first sentence is the tooltip."""
     terms = []
-    for anchor, heading, meaning in _ENTRY.findall(html):
+    for section in BeautifulSoup(glossary, "html.parser").select("section:has(> h2)"):
+        heading, meaning = next(section.select("h2")[0].strings), " ".join(section.select("p")[0].text.split())
         forms = "|".join(f"[{form[0]}{form[0].upper()}]{re.escape(form[1:])}" for form in heading.strip().split(", "))
         # Linux's kernel and a program's stack are not the glossary's.
         pattern = re.compile(rf"(?<![\w/.&-])(?<!Linux )(?<!Linux’s )(?:{forms})(?:e?s)?(?![\w-]| frame| trace)")
-        terms.append(Term(anchor, pattern, re.split(r"(?<=\.) ", Markup(meaning).striptags())[0]))
+        terms.append(Term(str(section["id"]), pattern, re.split(r"(?<=\.) ", meaning)[0]))
     return terms
 
 
-def explained(html: str, terms: list[Term]) -> str:
+def mark_terms(article: Tag, terms: list[Term]) -> None:
     unlinked, named = list(terms), set[str]()
-    pieces, inside, in_table = re.split(r"(<[^>]*>)", html), list[str](), False
-    for place, piece in enumerate(pieces):
-        if opened := _NOT_PROSE.match(piece):
-            inside.append(opened[1] or opened[2])
-        elif inside and piece == f"</{inside[-1]}>":
-            inside.pop()
-        elif piece.startswith(("<table", "</table")):
-            in_table = piece.startswith("<table")
-        elif not inside and not piece.startswith("<"):
-            pieces[place] = _explained_text(piece, [] if in_table else unlinked, named)
-    return "".join(pieces)
+    not_prose = {id(text) for tag in article.select(_NOT_PROSE) for text in tag.descendants}
+    for text in [it for it in article.descendants if type(it) is NavigableString and id(it) not in not_prose]:
+        plain = html.escape(text, quote=False)
+        if (marked := _explained_text(plain, [] if text.find_parent("table") else unlinked, named)) != plain:
+            text.replace_with(BeautifulSoup(marked, "html.parser"))
 
 
 def _explained_text(text: str, unlinked: list[Term], named: set[str]) -> str:

@@ -42,6 +42,7 @@ def errors_script(cases: list[Case]) -> str:
     rules = {
         "lookAlikes": pasted_text.LOOK_ALIKES,
         "escapes": list(pasted_text.ESCAPES.items()),
+        "entity": pasted_text.ENTITY.pattern,
         "windowsPath": pasted_text.WINDOWS_PATH.pattern,
         "asides": [aside.pattern for aside in pasted_text.ASIDES],
         "colour": pasted_text.COLOUR.pattern,

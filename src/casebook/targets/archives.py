@@ -7,9 +7,10 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 import zstandard
+from debian.arfile import ArError, ArFile, ArMember
 
 from casebook.targets.reader import Damaged, Reader
 
@@ -26,8 +27,8 @@ def zip_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Reader:
 
 def tar_members(path: Path) -> Iterator[tuple[str, Reader]]:
     with path.open("rb") as file:
-        name = _seek_debian_data(file) if path.suffix == ".deb" else path.name
-        with tarfile.open(fileobj=_unpacked(file, name), mode="r|", bufsize=1 << 18) as archive:
+        tarball: Any = _debian_data(file) if path.suffix == ".deb" else file
+        with tarfile.open(fileobj=_unpacked(tarball, tarball.name), mode="r|", bufsize=1 << 18) as archive:
             for member in archive:
                 if member.isfile() and (data := archive.extractfile(member)):
                     yield member.name.removeprefix("./"), Reader(data, member.size, on_disk=False)
@@ -41,12 +42,9 @@ def _unpacked(file: IO[bytes], name: str) -> Any:
     return zstandard.ZstdDecompressor().stream_reader(file) if name.endswith("zst") else file
 
 
-def _seek_debian_data(file: IO[bytes]) -> str:
+def _debian_data(file: BinaryIO) -> ArMember:
     """A .deb is an `ar` archive, one of whose members is the tarball of its files."""
-    if file.read(8) == b"!<arch>\n":
-        while (header := file.read(60))[48:58].strip().isdigit():
-            name, size = header[:16].decode("ascii", "replace").strip(" /"), int(header[48:58])
-            if name.startswith("data.tar"):
-                return name
-            file.seek(size + size % 2, 1)
-    raise Damaged("is cut short, or is not a Debian package")
+    try:
+        return next(member for member in ArFile(fileobj=file) if member.name.startswith("data.tar"))
+    except (ArError, OSError, ValueError, StopIteration):
+        raise Damaged("is cut short, or is not a Debian package") from None

@@ -5,11 +5,12 @@ import struct
 from collections import Counter
 from dataclasses import dataclass, field
 
+from casebook.offload_bundles import COMPRESSED, PLAIN
 from casebook.targets import bundles, elf, kpack
 from casebook.targets.reader import Damaged, Reader
 from casebook.targets.target_ids import target_in_name
 
-_MARKS = (bundles.PLAIN, bundles.COMPRESSED, kpack.REFERENCE)
+_MARKS = (PLAIN, COMPRESSED, kpack.REFERENCE)
 _OVERLAP = max(map(len, _MARKS))
 # HIP's compiler fills the first. TensorFlow keeps its generated kernels among the constants.
 _FAT_SECTION = ".hip_fatbin"
@@ -31,7 +32,7 @@ def read_contents(reader: Reader, name: str) -> Contents:
     contents = Contents()
     if start.startswith(elf.MAGIC):
         _read_elf(reader, name, contents)
-    elif start.startswith((bundles.PLAIN, bundles.COMPRESSED)):
+    elif start.startswith((PLAIN, COMPRESSED)):
         contents.kind = "code object"
         _search(reader, 0, reader.size, contents, only_bundles=True)
     elif start.startswith(kpack.ARCHIVE) and name.endswith(".kpack"):
@@ -48,12 +49,12 @@ def read_contents(reader: Reader, name: str) -> Contents:
 def _read_elf(reader: Reader, name: str, contents: Contents) -> None:
     if not (header := elf.read_header(reader)):
         return
-    if header.is_gpu_code:
-        if not (target := header.target or target_in_name(name)):
-            raise Damaged(f"is for a GPU newer than this version knows (EF_AMDGPU_MACH {header.flags & 0xFF:#x})")
+    if header.e_machine == "EM_AMDGPU":
+        if not (target := elf.target_of(header) or target_in_name(name)):
+            raise Damaged(f"is for a GPU newer than this version knows (EF_AMDGPU_MACH {header.e_flags & 0xFF:#x})")
         contents.kind = "code object"
         contents.units[frozenset([target])] = 1
-    elif reader.on_disk and header.section_count and header.names_index != 0xFFFF:
+    elif reader.on_disk and header.e_shnum and header.e_shstrndx != 0xFFFF:
         for section in elf.data_sections(reader, header):
             if section.name.startswith(_SECTIONS):
                 _search(reader, section.start, section.end, contents, only_bundles=section.name == _FAT_SECTION)
@@ -91,10 +92,10 @@ def _search(reader: Reader, position: int, end: int, contents: Contents, only_bu
         if mark == kpack.REFERENCE:
             contents.reference = kpack.read_reference(reader, position) or contents.reference
         elif bundle := bundles.read_bundle(reader, position):
-            if bundle.targets:
-                contents.units[bundle.targets] += 1
+            if bundle.code:
+                contents.units[frozenset(bundle.code)] += 1
             position += bundle.size
             continue
-        elif only_bundles and (mark == bundles.PLAIN or position == first or position % 4096 == 0):
+        elif only_bundles and (mark == PLAIN or position == first or position % 4096 == 0):
             raise Damaged(f"is cut short, corrupt or too new: the bundle at byte {position:,} has no valid header")
         position += len(mark)

@@ -1,16 +1,13 @@
 """The little of ELF that says where GPU code lies, and which GPU a bare code object is for."""
 
-import struct
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from casebook.targets.reader import Damaged, Reader
 
 MAGIC = b"\x7fELF"
 
-_HEADER = struct.Struct("<8xB9xH20xQI6xHHH")
-_SECTION = struct.Struct("<II16xQQ24x")
-_EM_AMDGPU = 224
-_SHT_PROGBITS = 1
+_HEADER_BYTES = _SECTION_BYTES = 64
 
 # EF_AMDGPU_MACH, from https://llvm.org/docs/AMDGPUUsage.html#amdgpu-ef-amdgpu-mach-table
 _PROCESSORS = {
@@ -26,58 +23,56 @@ _PROCESSORS = {
 }  # fmt: skip
 
 
-class ElfHeader(NamedTuple):
-    abi_version: int
-    machine: int
-    table_offset: int
-    flags: int
-    entry_size: int
-    section_count: int
-    names_index: int
-
-    @property
-    def is_gpu_code(self) -> bool:
-        return self.machine == _EM_AMDGPU
-
-    @property
-    def target(self) -> str | None:
-        """The target of a GPU code object; None for a processor newer than the table."""
-        if not (target := _PROCESSORS.get(self.flags & 0xFF)):
-            return None
-        if self.abi_version >= 2:  # from code object v4: two bits a feature, for unsupported, any, off and on
-            settings = {"sramecc": self.flags >> 10 & 3, "xnack": self.flags >> 8 & 3}
-            return target + "".join(f":{name}{'-+'[bits - 2]}" for name, bits in settings.items() if bits >= 2)
-        return target + ":sramecc+" * bool(self.flags & 0x200) + ":xnack+" * bool(self.flags & 0x100)
-
-
 class Section(NamedTuple):
     name: str
     start: int
     end: int
 
 
-def read_header(reader: Reader) -> ElfHeader | None:
-    """None for 32-bit and big-endian files, which ROCm never makes."""
-    reader.require(_HEADER.size if reader.at(4, 1) != b"\x01" else 0, "the ELF header")
+def read_header(reader: Reader) -> Any:
+    """With ELF's own names for its fields. None for 32-bit and big-endian files, which ROCm never makes."""
+    reader.require(_HEADER_BYTES if reader.at(4, 1) != b"\x01" else 0, "the ELF header")
     if reader.at(4, 2) != b"\x02\x01":
         return None
-    header = ElfHeader(*_HEADER.unpack(reader.at(0, _HEADER.size)))
-    reader.require(header.table_offset + header.section_count * header.entry_size, "the section table")
+    header = _layouts().Elf_Ehdr.parse(reader.at(0, _HEADER_BYTES))
+    reader.require(header.e_shoff + header.e_shnum * header.e_shentsize, "the section table")
     return header
 
 
-def data_sections(reader: Reader, header: ElfHeader) -> list[Section]:
+def target_of(header: Any) -> str | None:
+    """The target of a GPU code object. None for a processor newer than the table."""
+    flags = header.e_flags
+    if not (target := _PROCESSORS.get(flags & 0xFF)):
+        return None
+    if header.e_ident.EI_ABIVERSION >= 2:  # from code object v4: two bits a feature, for unsupported, any, off and on
+        settings = {"sramecc": flags >> 10 & 3, "xnack": flags >> 8 & 3}
+        return target + "".join(f":{name}{'-+'[bits - 2]}" for name, bits in settings.items() if bits >= 2)
+    return target + ":sramecc+" * bool(flags & 0x200) + ":xnack+" * bool(flags & 0x100)
+
+
+def data_sections(reader: Reader, header: Any) -> list[Section]:
     """The sections that have bytes in the file."""
-    if header.entry_size != _SECTION.size or header.names_index >= header.section_count:
+    if header.e_shentsize != _SECTION_BYTES or header.e_shstrndx >= header.e_shnum:
         raise Damaged("is corrupt: its ELF header describes no valid section table")
-    table = list(_SECTION.iter_unpack(reader.at(header.table_offset, header.section_count * header.entry_size)))
-    *_, names_start, names_size = table[header.names_index]
-    reader.require(names_start + names_size, "the list of section names")
-    names = reader.at(names_start, min(names_size, 1 << 24))
+    places = [header.e_shoff + index * _SECTION_BYTES for index in range(header.e_shnum)]
+    table = [_layouts().Elf_Shdr.parse(reader.at(place, _SECTION_BYTES)) for place in places]
+    names = table[header.e_shstrndx]
+    reader.require(names.sh_offset + names.sh_size, "the list of section names")
     sections = []
-    for name_at, kind, start, size in table:
-        if kind == _SHT_PROGBITS and size:
-            reader.require(start + size, "a section")
-            name = names[name_at : name_at + 64].partition(b"\0")[0].decode("ascii", "replace")
-            sections.append(Section(name, start, start + size))
+    for entry in table:
+        if entry.sh_type == "SHT_PROGBITS" and entry.sh_size:
+            reader.require(end := entry.sh_offset + entry.sh_size, "a section")
+            name = reader.at(names.sh_offset + entry.sh_name, 64).partition(b"\0")[0].decode("ascii", "replace")
+            sections.append(Section(name, entry.sh_offset, end))
     return sections
+
+
+@cache
+def _layouts() -> Any:
+    """Not pyelftools' ELFFile, which seeks about, and so cannot read a file that is being unpacked."""
+    from elftools.elf.structs import ELFStructs
+
+    layouts = ELFStructs(little_endian=True, elfclass=64)
+    layouts.create_basic_structs()
+    layouts.create_advanced_structs()
+    return layouts

@@ -7,8 +7,8 @@ import re
 import struct
 from typing import Any, NamedTuple
 
+from casebook.offload_bundles import SPIRV
 from casebook.targets.reader import LOOK_BACK, Damaged, Reader
-from casebook.targets.target_ids import SPIRV
 
 ARCHIVE = b"KPAK"
 # MessagePack strings: a length byte, then the key.

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable
 
+from casebook.offload_bundles import SPIRV
 from casebook.problems import CasebookError
 
 PROCESSOR = r"gfx(?:\d+(?:-\d+)?-generic|(?:[6-9]|1\d)\d[0-9a-f])"
-
-# Portable code, which a recent HIP compiles on the spot for whatever GPU it finds.
-SPIRV = "amdgcnspirv"
 
 # https://llvm.org/docs/AMDGPUUsage.html#amdgpu-generic-processor-table
 _GENERIC_FAMILIES = {
