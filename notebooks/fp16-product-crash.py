@@ -229,7 +229,7 @@ for on, sizes in ((stack, narrow if case.emulated else shape), (planted, narrow)
 # %% [markdown]
 # To test your own machine, run this script. It needs only torch. It exits with 0 if all is well, and with 1 on an error
 # or a wrong value, unless the GPU's runtime ends it first. It has the report's shape, so on a CPU it may be slow.
-# **Save your work first**: the script does not ask before it risks a reset of the GPU.
+# On a real GPU it waits until you save your work and add `--allow-gpu-reset`.
 
 # %% tags=["hide-input"]
 asked = {"tokens": tokens, "inputs": inputs, "outputs": outputs, "seed": seed}

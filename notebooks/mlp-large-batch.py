@@ -213,7 +213,7 @@ case.show_search(edge)
 # %% tags=["hide-input"]
 case.record("rows of a matrix product", edge, out_of_reach=out_of_reach[dtype], operator=names[suspect])
 if edge.last_good:
-    terms = ", or ".join(machine_terms(edge.last_good)) or "not a round number in binary"
+    terms = ", or ".join(machine_terms(edge.last_good, tiles=65_536)) or "not a round number in binary"
     where = f"line {edge.last_good // width + 1:,} of the picture"
     case.say(f"The last good size, {edge.last_good:,} rows, is {terms}. It ends in {where}.", evidence=edge.evidence)
 

@@ -85,5 +85,6 @@ def test_rates():
 
 
 def test_machine_terms():
-    assert machine_terms(524_288, 4096) == ["2^19", "65,536 tiles of 8", "2 GiB"]
+    assert machine_terms(524_288, 4096, tiles=65_536) == ["2^19", "65,536 tiles of 8", "2 GiB"]
+    assert machine_terms(2**31) == ["2^31"]
     assert machine_terms(1_234_567) == []

@@ -93,7 +93,8 @@ def without_secrets(text: str) -> str:
 def _token_patterns() -> list[re.Pattern[str]]:
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class as all_detectors
 
-    detectors: list[type] = [it for it in all_detectors().values() if it.__name__ not in _REPLACED]
+    known: dict[str, type] = all_detectors()
+    detectors = [it for it in known.values() if it.__name__ not in _REPLACED]
     found = [pattern for detector in detectors for pattern in getattr(detector, "denylist", ())]
     # A detector stops once it is sure, which may be before the token's end.
     whole = [re.compile(rf"(?:{pattern.pattern})[\w-]*(?:\.[\w-]{{20,}})?", pattern.flags) for pattern in found]

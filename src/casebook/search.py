@@ -147,14 +147,44 @@ def _scan_points(values: Sequence[Any], seed: int) -> list[int]:
     return sorted(point for point in points | {draw.randrange(count)} if 0 <= point < count)
 
 
-def machine_terms(size: int, bytes_each: int | None = None) -> list[str]:
-    """The ways in which a size is round to a computer, which hint at the limit behind it."""
+def first_change(count: int, state: Callable[[int], Any]) -> tuple[int, int] | None:
+    """Bisect positions 0 to count - 1 for the last that is as the first, and the first that is not.
+
+    A position whose state is None is stepped over, so the two need not be neighbours. Equal positions mean that
+    nothing changed; None, that fewer than two could be decided.
+    """
+    left = list(range(count))
+
+    def decided(order: Sequence[int]) -> tuple[int, Any] | None:
+        for position in order:
+            left.remove(position)
+            if (found := state(position)) is not None:
+                return position, found
+        return None
+
+    first, last = decided(left[:]), decided(left[::-1])
+    if not first or not last:
+        return None
+    if first[1] == last[1]:
+        return last[0], last[0]
+    same, changed = first[0], last[0]
+    while middle := decided(sorted((p for p in left if same < p < changed), key=lambda p: abs(2 * p - same - changed))):
+        same, changed = (middle[0], changed) if middle[1] == first[1] else (same, middle[0])
+    return same, changed
+
+
+def machine_terms(size: int, bytes_each: int | None = None, tiles: int | None = None) -> list[str]:
+    """The ways in which a size is round to a computer, which hint at the limit behind it.
+
+    Any power of two can be read as tiles, so pass their number only where a launch or a case shows it.
+    """
     terms = []
     if size >= 256 and size & (size - 1) == 0:
         terms.append(f"2^{size.bit_length() - 1}")
     elif size >= 255 and size & (size + 1) == 0:
         terms.append(f"2^{size.bit_length()} - 1")
-    terms += [f"{grid:,} tiles of {size // grid}" for grid in (65536, 65535) if size > grid and size % grid == 0]
+    if tiles and size > tiles and size % tiles == 0:
+        terms.append(f"{tiles:,} tiles of {size // tiles}")
     if bytes_each:
         for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
             if size * bytes_each >= unit:

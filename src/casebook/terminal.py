@@ -14,6 +14,7 @@ def plain(text: str) -> str:
 
 
 def progress(text: str) -> None:
+    sys.stdout.flush()  # so that the two streams keep their order in one file
     print(plain(text), file=sys.stderr, flush=True)
 
 

@@ -1,14 +1,13 @@
 """Whether a case affects a stack, and that the doctor, the picker and hunt agree on it. Every run here is made up."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from casebook.cases import Case, all_cases, find_case
 from casebook.cases.standing import Observation, assess
 from casebook.doctor.paste_diagnosis import diagnose_paste
-from casebook.hunt.known import known_case
+from casebook.faults.known import known_case
 from casebook.runs.known_stacks import read_observations
 from casebook.runs.records import StackFacts
 from casebook.runs.store import load_runs
@@ -143,12 +142,12 @@ def test_the_doctor_and_the_picker_agree(make_run, tmp_path):
 def test_the_doctor_and_hunt_read_local_runs_and_name_the_emulator(casebook, make_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     card = StackFacts(vendor="amd", device="Made up", arch="gfx1151", rocm="6.9.9")
-    fault = SimpleNamespace(recipe=None, said="HSA_STATUS_ERROR_ILLEGAL_INSTRUCTION")
+    said = "HSA_STATUS_ERROR_ILLEGAL_INSTRUCTION"
 
     def told():
         text = casebook("doctor", "-", input="AMD arch: gfx1151\nROCm version: 6.9.9").stdout
         line = next((line for line in text.splitlines() if CRASH in line), "")
-        return line, known_case(fault, all_cases(), card).caveat
+        return line, known_case(all_cases(), card, [], "", [], error=said).caveat
 
     assert told() == ("", "That case has no report of this stack, so the cause may differ.")
     make_run(tmp_path / "runs", {CRASH: "reproduced"}, emulate="gfx1151", rocm="6.9.9")

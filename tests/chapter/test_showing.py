@@ -1,15 +1,11 @@
 """What a chapter's calls show, and the scripts that it offers."""
 
-import subprocess
-import sys
-
 import pytest
 from matplotlib.text import Text
 
 from casebook import find_edge
 from casebook.cases import find_case
-from casebook.chapter import chapter
-from casebook.faults.reproducer import Brief, is_own_code, make_reproducer, write_script
+from casebook.chapter import chapter, display
 from casebook.figures import as_png, draw_bars, draw_lines
 from casebook.figures.diagrams import draw_cause
 from casebook.figures.numbers import plain_numbers
@@ -52,7 +48,7 @@ def test_a_diagrams_words_stay_in_their_boxes():
 @pytest.fixture
 def shown(monkeypatch):
     exhibits = []
-    monkeypatch.setattr(chapter, "display", lambda data, metadata, raw: exhibits.append(metadata["casebook"]))
+    monkeypatch.setattr(display, "display", lambda data, metadata, raw: exhibits.append(metadata["casebook"]))
     return exhibits
 
 
@@ -63,7 +59,7 @@ def case():
 
 
 class RightUpTo:
-    evidence = "model"
+    evidence, patience, timeout = "model", 1, 120
 
     def __init__(self, edge, then="wrong"):
         self.edge, self.then = edge, then
@@ -96,33 +92,3 @@ def test_progress_is_not_stored():
     outputs = [{"output_type": "stream", "name": name, "text": name} for name in ("stderr", "stdout")]
     notebook = {"cells": [{"metadata": {}, "outputs": outputs}], "metadata": {"kernelspec": {}}}
     assert [output["text"] for output in _storable(notebook)["cells"][0]["outputs"]] == ["stdout"]
-
-
-def imports_inside(device):
-    import torch
-
-    return {"ok": bool(torch.ones(1, device=device))}
-
-
-def imports_above():
-    return {"ok": bool(pytest)}
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        make_reproducer("a.py", imports_inside, [{}]).source,
-        make_reproducer("a.py", imports_above, [{}]).source,
-        write_script("import torch\n\n\ndef reproduce(device):\n    return {}\n", "reproduce", [{}], Brief("A", "cpu")),
-        write_script("def reproduce(device):\n    import torch\n", "reproduce", [{}], Brief("A", "cpu")),
-    ],
-    ids=["inside", "above", "brief, above", "brief, inside"],
-)
-def test_a_reproducer_exits_with_2_without_its_packages(script):
-    ended = subprocess.run([sys.executable, "-I", "-S", "-c", script], capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout.partition(" named")[0]) == (2, "skipped: No module")
-
-
-def test_a_script_with_a_guarded_import_is_still_the_books_own():
-    code = 'import pytest\ndef imports_above():\n    return {"ok": bool(pytest)}'
-    assert is_own_code(make_reproducer("a.py", imports_above, [{}]), code)

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from casebook import find_edge
-from casebook.cases import Case
+from casebook.cases import Case, find_case
 from casebook.chapter import chapter
-from casebook.faults.reproducer import is_own_code, make_reproducer
+from casebook.faults.reproducer import make_reproducer, script_to_offer
 from casebook.stack import Inspection
 from casebook.worker.slowdown import judge_rounds
 
@@ -27,7 +27,7 @@ def timed(size, noisy=False):
 @pytest.fixture
 def open_chapter(monkeypatch):
     findings = []
-    monkeypatch.setattr(chapter, "_show_finding", findings.append)
+    monkeypatch.setattr(chapter, "show_finding", findings.append)
 
     def make(facts):
         case = Case(name="slow", notebook="slow.py", title="Slow")
@@ -63,11 +63,11 @@ def test_a_time_on_amds_emulator_gives_no_verdict(open_chapter):
 
 @pytest.mark.parametrize(
     ("call", "status", "word"),
-    [({"size": 1}, 0, "fine:"), ({"size": 99}, 1, "FAULT:"), ({"size": 1, "noisy": True}, 2, "undecided:")],
+    [({"size": 1}, 0, "fine:"), ({"size": 99}, 1, "FAULT:"), ({"size": 1, "noisy": True}, 2, "too noisy")],
 )
 def test_a_reproducer_carries_the_oracle_and_exits_with_2_on_noise(call, status, word):
-    script = make_reproducer("reproduce.py", timed, [call])
+    script = make_reproducer(case := find_case("spinning-core"), "reproduce.py", timed, [call])
     done = subprocess.run([sys.executable, "-I", "-S", "-c", script.source], capture_output=True, text=True)
     assert (done.returncode, word in done.stdout) == (status, True), done.stderr
     with open(__file__) as source:
-        assert is_own_code(script, source.read())
+        assert script_to_offer(script, case, source.read()) == script.source

@@ -21,17 +21,7 @@ def test_a_crash_is_the_stacks_fault_but_not_the_cases(casebook, python_with, tm
 
 def test_a_run_that_skips_every_check_could_not_tell(casebook, python_with, tmp_path):
     done = casebook("run", "layer-norm-gradients", "--python", python_with(NO_TORCH), cwd=tmp_path)
-    assert (done.returncode, "No check reached a verdict" in done.stderr) == (2, True)
-
-
-@pytest.mark.parametrize(("vendor", "is_silent"), [("amd", True), ("cpu", False)])
-def test_an_artifact_does_not_clear_an_amd_gpu_whose_checks_were_skipped(make_run, tmp_path, vendor, is_silent):
-    folder = make_run(tmp_path, {"bitsandbytes-library": "skipped"}, vendor=vendor)
-    record = json.loads((path := folder / "cases/bitsandbytes-library.json").read_text())
-    record["findings"].append(record["findings"][0] | {"evidence": "artifact", "verdict": "reproduced"})
-    path.write_text(json.dumps(record))
-    [run], _ = load_runs([tmp_path])
-    assert run.checked_nothing == is_silent
+    assert (done.returncode, "the stack has no torch" in done.stderr) == (2, True)
 
 
 def test_a_script_that_is_no_case_is_not_executed(casebook, tmp_path):

@@ -1,37 +1,41 @@
 """What the search says of an edge, against made-up faults that are rules on sizes."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from casebook.hunt import experiments, shrinking, trials
-from casebook.hunt.folding import fold_into_earlier
+from casebook.faults import trials
+from casebook.faults.ruling import Ruling
+from casebook.hunt import experiments
+from casebook.hunt.duplicates import folded
+from casebook.hunt.edges import Island, Product
+from casebook.hunt.replay import Replay
+from casebook.hunt.shrinker import shrink
+from casebook.hunt.trace import Trace
+from casebook.hunt.watch.alarm import Alarm
 from casebook.stack import Outcome
-from casebook.watching.faults import Fault, Island, Product
+from casebook.stack.activity import Activity, Kernel
 
-VERDICT = {"kind": "wrong result", "worst_ratio": 1e6, "error": 1.0, "output": "result"}
+JUDGEMENT = {"kind": "wrong result", "worst_ratio": 1e6, "error": 1.0, "output": "result"}
 
 
-def shrunk(fails, family="tanh", refuses=lambda **_: False, **sizes):
-    """The fault, after a search in which `fails` stands for the stack."""
-    spec = {"dims": list(sizes)}
-    recipe = {"family": family, "sizes": sizes, "cuts": {}, "arguments": [{"tensor": spec}]}
+def shrunk(fails, family="tanh", refuses=lambda **_: False, grid=None, on_probe=lambda timeout: None, **sizes):
+    """The trace, after a search in which `fails` stands for the stack."""
+    recipe = {"family": family, "sizes": sizes, "cuts": {}, "arguments": [{"tensor": {"dims": list(sizes)}}]}
     recipe |= {"dtype": "float32", "device": "cpu"}
-    place = {"line": None, "forward": None, "layer": None}
-    fault = Fault(f"aten.{family}.default", "wrong result", "", place, recipe, sizes=dict(sizes), verdict=VERDICT)
+    alarm = Alarm(f"aten.{family}.default", "wrong result", "", {"line": None}, recipe, JUDGEMENT)
 
-    def replay(variation, fresh=False, **_):
-        if refuses(**variation["sizes"]):
+    def probe(_, variation, timeout=None, **options):
+        tried = variation.get("sizes", sizes)
+        if refuses(**tried):
             return Outcome("error")
-        return Outcome("ok", {**VERDICT, "failures": int(fails(**variation["sizes"]))})
+        activity = grid and Activity(kernels=[Kernel("kernel", (1, grid(**tried), 1), (64, 1, 1), 1)])
+        return on_probe(timeout) or Outcome("ok", {**JUDGEMENT, "failures": int(fails(**tried))}, activity=activity)
 
-    def shows_fault(outcome):
-        return bool(outcome.get("failures")) if outcome.ok else None
-
-    stack = SimpleNamespace(patience=1, timeout=120)
-    shrinking.shrink(SimpleNamespace(fault=fault, recipe=recipe, stack=stack, replay=replay, shows_fault=shows_fault))
-    return fault
+    replay = Replay(SimpleNamespace(patience=10, timeout=120, probe=probe), alarm, recipe, "")
+    return Trace(alarm, Ruling("reproduced", ""), shrunk=shrink(replay, Outcome("wrong", JUDGEMENT)))
 
 
 @pytest.mark.parametrize("batch", [3, 40])
@@ -54,8 +58,7 @@ def test_a_product_that_cannot_be_put_on_one_axis_is_bracketed():
 
 def test_chunks_stay_under_a_products_limit_and_their_remainder_is_tried_too():
     fault = shrunk(lambda rows, columns: rows * columns > 2**13, rows=700, columns=24)
-    fault.recipe["cuts"] = {"rows": [0]}
-    [change] = experiments._chunks(fault, fault.recipe)
+    [change] = experiments._chunks(fault.shrunk, fault.alarm.recipe | {"cuts": {"rows": [0]}})
     assert (change.advice, change.remainder) == ("split rows into chunks of at most 341", {"sizes": {"rows": 18}})
 
 
@@ -92,26 +95,41 @@ def test_a_size_that_passes_only_at_another_axiss_edge_is_no_island():
     assert [edge.axis for edge in fault.edges] == ["rows"] and not fault.islands
 
 
-def test_a_search_that_runs_out_of_time_gives_the_edge_as_far_as_it_came(monkeypatch):
-    tried = []
-    monkeypatch.setattr(trials.Trials, "is_late", property(lambda _: len(tried) >= 8))
-    fault = shrunk(lambda rows: tried.append(rows) or rows > 5000, rows=9000)
+def test_the_time_limit_holds_inside_a_probe_and_on_an_emulator(monkeypatch):
+    clock, tried = [0.0], []
+    monkeypatch.setattr(trials.time, "monotonic", lambda: clock[0])
+
+    def takes_14_seconds(timeout):
+        clock[0] += min(14, timeout * 10)
+        return Outcome("timed out") if timeout * 10 < 14 else None
+
+    fault = shrunk(lambda rows: tried.append(rows) or rows > 5000, on_probe=takes_14_seconds, rows=9000)
     [edge] = fault.edges
     assert (edge.last_good, edge.first_bad, edge.exact) == (max(tried), 9000, False)
-    assert "not confirmed" in fault.edge_lines[0] and "stopped after" in fault.remarks[0]
+    assert fault.shrunk.is_cut_short and (len(tried), clock[0]) == (8, pytest.approx(120))
 
 
 @pytest.mark.parametrize(
-    ("family", "limit", "folded"), [("mm", 300, True), ("mm", 200, False), ("tanh", 300, False), ("addmm", 200, True)]
+    ("grid", "tiles"), [(None, None), (lambda rows: 128, None), (lambda rows: math.ceil(rows / 8), 65_536)]
 )
-def test_only_alarms_with_one_cause_are_folded(family, limit, folded):
+def test_an_edge_is_explained_as_tiles_only_where_a_launch_shows_them(grid, tiles):
+    fault = shrunk(lambda rows: rows > 2**19, grid=grid, rows=600_000)
+    assert (fault.edges[0].tiles, "tiles" in fault.edge_lines[0]) == (tiles, bool(tiles))
+
+
+@pytest.mark.parametrize(
+    ("family", "limit", "is_folded"),
+    [("mm", 300, True), ("mm", 200, False), ("tanh", 300, False), ("addmm", 200, True)],
+)
+def test_only_alarms_with_one_cause_are_folded(family, limit, is_folded):
     first = shrunk(lambda rows: rows > 300, "addmm", rows=700)
     second = shrunk(lambda rows: rows > limit, family, rows=700)
-    assert fold_into_earlier(second, [first, second]) == folded == (first.also == [second])
+    assert (folded(first, second) or first).also == ([second.alarm] if is_folded else ())
 
 
-@pytest.mark.parametrize(("summary", "folded"), [("9 values are wrong, 9 of them NaN", True), ("by up to 2%", False)])
-def test_an_operator_that_chokes_on_what_a_fault_left_is_no_second_fault(summary, folded):
+@pytest.mark.parametrize("spoils", [True, False])
+def test_an_operator_that_chokes_on_what_a_fault_left_is_no_second_fault(spoils):
     first, second = (shrunk(lambda rows: True, family, rows=2) for family in ("addmm", "tanh"))
-    first.summary, second.verdict = summary, {**VERDICT, "spoilt_inputs": True}
-    assert fold_into_earlier(second, [first, second]) == folded
+    first = replace(first, alarm=replace(first.alarm, judgement={**JUDGEMENT, "spoils": spoils}))
+    second = replace(second, alarm=replace(second.alarm, judgement={**JUDGEMENT, "spoilt_inputs": True}))
+    assert bool(folded(first, second)) == spoils

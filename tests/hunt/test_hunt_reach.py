@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
+from casebook.hunt.watch.command import Launch, read_command
 from casebook.problems import CasebookError
-from casebook.watching.launch import Launch, read_command
 
 pytest.importorskip("torch")
 

@@ -3,9 +3,9 @@
 import pytest
 
 from casebook.cases import all_cases
-from casebook.hunt.known import untested_cases
+from casebook.hunt.watch.gaps import untested_cases
+from casebook.hunt.watch.listener import UnjudgedCall
 from casebook.runs.records import StackFacts
-from casebook.watching.listening import UnjudgedCall
 
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 

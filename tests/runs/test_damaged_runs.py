@@ -16,7 +16,7 @@ from PIL import Image
 from casebook import CasebookError
 from casebook.cases import find_case
 from casebook.cli.run_table import print_run
-from casebook.gate.comparing import compare_runs
+from casebook.gate.changes import compare_runs
 from casebook.project import ROOT
 from casebook.runs.outputs import read_cells
 from casebook.runs.publication import check_run, opened_run, publish

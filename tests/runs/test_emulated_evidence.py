@@ -12,11 +12,11 @@ import pytest
 from casebook.cases import all_cases, find_case
 from casebook.cases.facts import Scope
 from casebook.cases.standing import assess
-from casebook.gate.comparing import caveat, compare_runs, stack_differences
+from casebook.gate.changes import caveat, compare_runs, stack_differences
 from casebook.problems import CasebookError
 from casebook.project import ROOT
-from casebook.runner.running import Plan
-from casebook.runner.stacks_file import NamedStack, read_stacks
+from casebook.runner.plans import Plan
+from casebook.runner.stacks_file import read_stacks
 from casebook.runs.publication import destination, outdated_by
 from casebook.runs.records import Header
 from casebook.runs.store import load_run, load_runs
@@ -25,6 +25,7 @@ from casebook.site.lookup import picker_script
 from casebook.site.renderer import Renderer
 from casebook.site.tables import Tables
 from casebook.stack import Stack, inspect_stack
+from casebook.stack.named import NamedStack
 
 STAND_IN = """
 import os, sys

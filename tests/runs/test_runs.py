@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from casebook import results
-from casebook.gate.comparing import first_change
 from casebook.project import ROOT
 from casebook.runs.known_stacks import gather
 from casebook.runs.outputs import Picture, read_cells
@@ -20,8 +19,8 @@ from casebook.runs.publication import check_run, outdated_by
 from casebook.runs.records import Finding, json_schema
 from casebook.runs.store import load_run, load_runs, save_case
 from casebook.runs.surveyed import Surveyed
+from casebook.search import first_change
 from casebook.site.renderer import Renderer
-from casebook.site.tables import Tables
 
 # Never regenerate this run: it stands for all that users have stored in format 1.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1-run"

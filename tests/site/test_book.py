@@ -12,7 +12,6 @@ from PIL import Image
 
 from casebook.cases import find_case
 from casebook.cases.parameters import read_notebook
-from casebook.faults.reproducer import is_own_code, make_reproducer
 from casebook.runs.outputs import StoredCell
 from casebook.runs.store import load_run, load_runs
 from casebook.site.chapters import _outputs_for
@@ -201,26 +200,3 @@ def test_a_run_goes_stale_with_the_cases_revision_or_the_oracles_version_and_not
 def test_a_cell_edited_in_place_keeps_its_output_unless_the_run_is_stale(today, fresh, shown):
     stored = [StoredCell(True, source, [source[0].upper()]) for source in ("a()", "b(caption='old')", "c()")]
     assert [next(iter(outputs), None) for outputs in _outputs_for(today, stored, fresh)] == shown
-
-
-def probe(size):
-    return {"ok": size > 0}
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "offered"),
-    [
-        ("", "", True),
-        ("size > 0", "pwned()", False),
-        ("def probe", "x = pwned()\ndef probe", False),
-        ("def probe", "import evil\ndef probe", False),
-        ("def probe", "from os import system as print\ndef probe", False),
-        ("def probe", "SCRIPT = 'execute_process(COMMAND x)'\ndef probe", False),
-        ("def probe", "print = exec\ndef probe", False),
-        ("status = 0", "status = pwned()", False),
-    ],
-)
-def test_only_a_reproducer_made_of_the_books_code_is_offered(old, new, offered):
-    script = make_reproducer("a.py", probe, [{"size": 1}])
-    script.source = script.source.replace(old, new)
-    assert is_own_code(script, 'def probe(size):\n    return {"ok": size > 0}') is offered

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from casebook import CasebookError, find_edge, is_wrong_or_crashed, repeat
-from casebook.faults.checks import is_wrong, rule_on
+from casebook.faults.ruling import rule_on
+from casebook.faults.trials import is_wrong
 from casebook.stack import Stack, inspect_stack
 
 FACTOR = 3

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 
 from casebook.cases import find_case
-from casebook.gate.comparing import compare_runs
+from casebook.gate.changes import compare_runs
 from casebook.problems import CasebookError
-from casebook.runner.running import Plan
-from casebook.runner.stacks_file import NamedStack
+from casebook.runner.plans import Plan
 from casebook.runs.store import load_run
+from casebook.stack.named import NamedStack
 from casebook.survey.cells import ELEMENTS, MEASURED_AT, PACES, ranked_cells, sizes_of
 from casebook.survey.operators import BY_NAME
-from casebook.survey.scripts import fault_files
-from casebook.survey.surveying import chosen_operators
+from casebook.survey.reproducer import fault_files
+from casebook.survey.survey import chosen_operators
 from casebook.worker.survey.checking import measure_growth
 
 PLANTED = """

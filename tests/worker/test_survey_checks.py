@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from casebook.runs.surveyed import Witness
 from casebook.survey.cells import sizes_of
 from casebook.survey.operators import BY_NAME, OPERATORS
-from casebook.survey.scripts import reproducer_functions
+from casebook.survey.reproducer import reproducer_functions
 from casebook.worker.survey import checking
-from casebook.worker.survey.checking import check_call, run_reproducer
+from casebook.worker.survey.checking import check_call
 
 
 class Beneath(TorchDispatchMode):
@@ -93,7 +93,8 @@ def test_a_fault_is_placed_and_its_script_fails_only_with_it(
     functions = reproducer_functions(BY_NAME[name], backward, Witness(**notes | verdict | fields))
     for stack, ok in ((Beneath(family, damage), False), (contextlib.nullcontext(), True)):
         with stack:
-            assert run_reproducer(functions, "cpu")["ok"] is ok
+            exec(functions, scope := {})
+            assert scope["reproduce"]("cpu")["ok"] is ok
 
 
 def test_a_weights_gradient_that_loses_the_last_row_is_seen():

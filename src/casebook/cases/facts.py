@@ -116,6 +116,9 @@ class Case(_Facts):
     workaround: str = ""
     silent: bool = False  # it gives wrong results or is slow, and prints nothing
     beyond_emulators: str = ""  # why a pass on an emulator proves nothing, as with a race, a hang or a slowdown
+    main_checks: list[str] = []  # any one of these gives the case its verdict; empty: its first check of the stack
+    needs_gpu: bool = False  # its checks of the stack mean nothing on a CPU
+    may_reset_gpu: bool = False  # its reproducer can crash a GPU, so it waits for a flag
     scope: Scope = Scope()
     hunt: HuntSignature = HuntSignature()
     emulator: EmulatorNeeds | None = None

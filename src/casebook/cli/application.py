@@ -6,6 +6,8 @@ import importlib
 import pkgutil
 import signal
 import sys
+import traceback
+from pathlib import Path
 
 import typer
 
@@ -42,12 +44,17 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="casebook", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
     except (CasebookError, OSError) as error:
         message = str(error)
     except Exception as error:
         # typer carries its own copy of click, whose usage errors it does not export.
-        if not hasattr(error, "format_message"):
-            raise
-        message = f"{error.format_message().rstrip('.')}. See --help."
+        if hasattr(error, "format_message"):
+            message = f"{error.format_message().rstrip('.')}. See --help."
+        else:  # Python's own status for this is 1, which would blame the stack
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(place.filename).name}, line {place.lineno}"
+            message = f"A failure of casebook itself, not of your stack: {type(error).__name__}: {error} ({where})."
     print("casebook:", plain(" ".join(message.splitlines())), file=sys.stderr)
     sys.exit(2)

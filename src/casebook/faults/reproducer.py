@@ -1,15 +1,23 @@
-"""Writes a probe out as a script that needs nothing of the book, and recognises such a script again."""
+"""Writes a probe out as a script that needs nothing of the book, proves it, and recognises such a script again."""
 
 import ast
 import re
 import sys
 import textwrap
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
+from casebook.cases import Case
+from casebook.cases.parameters import declared_parameters
 from casebook.runs.exhibits import Reproducer
-from casebook.stack import Probe
+from casebook.stack import Outcome, Probe, Stack
 from casebook.stack.link import worker_sources
 from casebook.stack.probe_source import source_of
+from casebook.worker.replay.probes import run_reproducer
+
+RESET_FLAG = "--allow-gpu-reset"
 
 _PLAIN_WORD = re.compile(r"[\w.:+-]{0,60}")
 _IMPORT_OR_SKIP = """\
@@ -19,45 +27,82 @@ except ImportError as error:
     print("skipped:", error)
     raise SystemExit(2) from None"""
 _GUARDED_IMPORT = re.compile(re.escape(_IMPORT_OR_SKIP).replace(r"\{\}", "(.*)"))
-_NEED_TORCH = textwrap.indent(_IMPORT_OR_SKIP.format("import torch"), "    ") + "\n"
-_LOOK_WITH_TORCH = f"{_NEED_TORCH}\n    has_gpu = torch.cuda.is_available()\n"
-_LOOK_FOR_DRIVER = """\
-    import os
-
-    has_gpu = os.name == "nt" or any(map(os.path.exists, ["/dev/kfd", "/dev/dxg", "/dev/nvidiactl"]))
-"""
+_START_OF_MAIN = '\n\nif __name__ == "__main__":'
 _PICK_DEVICE = """\
-    device = sys.argv[1] if len(sys.argv) > 1 else "cuda:0" if has_gpu else "cpu"
-    print("device:", device)
+device = next((word for word in sys.argv[1:] if word[0] != "-"), "{device}")
+if device != "cpu" and not {has_gpu}:
+    print('skipped: no GPU was found. To try the CPU, add the argument "cpu".')
+    sys.exit(2)
 """
-_CALL_OR_SKIP = """try:
-            {call}
-        except ModuleNotFoundError as error:
-            result = {{"skip": str(error)}}
-        if result.get("skip"):
-            print("skipped:", result["skip"])
-            sys.exit(status or 2)"""
-_STOP_IF_UNDECIDED = """
-        if result.get("undecided"):
-            print(arguments, "undecided:", result["summary"])
-            sys.exit(status or 2)"""
-_HEADER = """\
-# A reproducer from The ROCm Casebook. Exit status: 0 right, 1 wrong, 2 a need is missing.
-# Where it uses a device, an argument can name it: cpu, cuda or cuda:N.
+_HAS_DRIVER = '(os.name == "nt" or any(map(os.path.exists, ["/dev/kfd", "/dev/dxg", "/dev/nvidiactl"])))'
+_WAIT_FOR_FLAG = f"""\
+if device != "cpu" and "{RESET_FLAG}" not in sys.argv{{unless}}:
+    print("skipped: this may reset the GPU, and close the desktop. Save your work, and add {RESET_FLAG}.")
+    sys.exit(2)
+"""
+_UNLESS_EMULATED = ' and "emulated" not in torch.cuda.get_device_name(device)'
+_CALL = """\
+try:
+    result = {call}
+except Exception as error:
+    lacks = ImportError, AttributeError, NotImplementedError, MemoryError
+    if not isinstance(error, lacks) and not any(it in str(error) for it in ("out of memory", "allocate memory")):
+        raise
+    result = {{"skip": repr(error)}}
+if result.get("skip") or result.get("undecided"):
+    print("skipped:", result.get("skip") or result["summary"])
+    sys.exit(status or 2)
+print({label}"{good}:" if result.get("ok", True) else "{bad}:", result.get("summary", ""), flush=True)
+status = status or int(not result.get("ok", True))
 """
 
 
-class Brief(NamedTuple):
-    """Asks for a script that is short enough for a bug report: it has one device, and a probe that never skips."""
+def write_script(
+    functions: str,
+    probe: str = "reproduce",
+    calls: list[dict[str, Any]] | None = None,
+    *,
+    title: str = "A reproducer from The ROCm Casebook",
+    on_cpu: bool = False,
+    may_reset_gpu: bool = False,
+) -> str:
+    """A script that calls `probe`, one of these functions, with each set of arguments and exits with the verdict.
 
-    title: str
-    device: str
+    Unless its fault is `on_cpu`, it needs a GPU or the argument "cpu".
+    """
+    definition = next(it for it in ast.parse(functions).body if isinstance(it, ast.FunctionDef) and it.name == probe)
+    takes_device = "device" in [argument.arg for argument in definition.args.args + definition.args.kwonlyargs]
+    uses_torch, main = _imports_torch(functions, definition), ""
+    if takes_device:
+        if not re.search(rf"^import {'torch' if uses_torch else 'os'}$", functions, re.M):
+            main += _IMPORT_OR_SKIP.format("import torch") + "\n" if uses_torch else "import os\n"
+        has_gpu = "torch.cuda.is_available()" if uses_torch else _HAS_DRIVER
+        main += _PICK_DEVICE.format(device="cpu" if on_cpu else "cuda:0", has_gpu=has_gpu)
+        main += _WAIT_FOR_FLAG.format(unless=_UNLESS_EMULATED * uses_torch) * may_reset_gpu
+        main += 'print("device:", device)\n'
+    good, bad = ("fine", "FAULT") if "def judge_rounds(" in functions else ("right", "WRONG")
+    is_bare = calls in (None, [{}])
+    arguments = ", ".join(["device=device"] * takes_device + ["**arguments"] * (not is_bare))
+    call = _CALL.format(call=f"{probe}({arguments})", label="" if is_bare else "arguments, ", good=good, bad=bad)
+    main += "status = 0\n" + (call if is_bare else f"for arguments in {calls!r}:\n" + textwrap.indent(call, "    "))
+    return (
+        f"# {title}.\n# Exit status: 0 right, 1 wrong, 2 it could not tell."
+        + (" An argument can name the device: cpu or cuda:N.\n" if takes_device else "\n")
+        + _with_guarded_imports(functions.rstrip() + "\n")
+        + f"{_START_OF_MAIN}\n"
+        + textwrap.indent(f"import sys\n\n{main}sys.exit(status)\n", "    ")
+    )
 
 
-def write_script(functions: str, probe: str, calls: list[dict[str, Any]], brief: Brief | None = None) -> str:
-    """A script that calls `probe`, one of these functions, with each set of arguments and exits with the verdict."""
-    header = f"# {brief.title}. Exit status: 0 right, 1 wrong, 2 no torch.\n" if brief else _HEADER
-    return header + _with_guarded_imports(functions) + _main(functions, probe, calls, brief)
+def prove(stack: Stack, script: str, files: Mapping[str, bytes] | None = None, **options: Any) -> Outcome:
+    """Runs a script in a fresh process, as its reader would, with these files beside it."""
+    files = {"reproduce.py": script.encode(), **(files or {})}
+    outcome = stack.probe(run_reproducer, fresh=True, files=files, **options)
+    if not outcome.ok:
+        return outcome
+    printed = outcome.get("printed").strip().rpartition("\n")[2]
+    status = outcome.get("status")
+    return replace(outcome, status="ok" if status == 0 else "wrong" if status == 1 else "skipped", detail=printed)
 
 
 def _with_guarded_imports(functions: str) -> str:
@@ -72,28 +117,41 @@ def _with_guarded_imports(functions: str) -> str:
     return re.sub(r"^(?:import|from) (\w+)[\w., ]*$", guarded, functions, flags=re.M)
 
 
-def make_reproducer(filename: str, probe: Probe, calls: list[dict[str, Any]]) -> Reproducer:
-    source = write_script(source_of(probe, inline_library=True), probe.__name__, calls)
+def make_reproducer(case: Case, filename: str, probe: Probe, calls: list[dict[str, Any]]) -> Reproducer:
+    source = _script_of(case, source_of(probe, inline_library=True), probe.__name__, calls)
     return Reproducer(filename=filename, source=source, probe=probe.__name__, calls=repr(calls))
 
 
-def is_own_code(script: Reproducer, notebook_code: str) -> bool:
-    """Whether a stored script is made only of the book's current code, and so is safe to offer, whoever ran it."""
-    body, separator, _ = script.source.removeprefix(_HEADER).partition('\n\nif __name__ == "__main__":')
-    body = _GUARDED_IMPORT.sub(r"\1", body)
+def _script_of(case: Case, functions: str, probe: str, calls: list[dict[str, Any]]) -> str:
+    on_cpu = declared_parameters(case).get("device") == "cpu"
+    return write_script(functions, probe, calls, on_cpu=on_cpu, may_reset_gpu=case.may_reset_gpu)
+
+
+def script_to_offer(stored: Reproducer, case: Case, notebook_code: str) -> str | None:
+    """A stored script's functions in today's frame. None unless they are the book's current code, whoever ran it."""
+    functions = _GUARDED_IMPORT.sub(r"\1", stored.source.partition(_START_OF_MAIN)[0])
     try:
-        if not separator or script.source != write_script(body, script.probe, ast.literal_eval(script.calls)):
-            return False
-        trees = [ast.parse(code) for code in (notebook_code, *worker_sources().values())]
-        functions = {ast.dump(node) for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)}
-        imports = {name for tree in trees for node in ast.walk(tree) for name in _imported(node)}
+        body, calls = ast.parse(functions), ast.literal_eval(stored.calls)
+        known = map(_contents, (notebook_code, *worker_sources().values()))
+        own, imports, texts = (set().union(*sets) for sets in zip(*known, strict=True))
         # Arguments and constants are the run's own, and a probe may hand text to CMake or a compiler.
-        texts = {text for tree in trees for text in _texts(tree)}
-        if not all(text in texts or _PLAIN_WORD.fullmatch(text) for text in _texts(ast.parse(body + script.calls))):
-            return False
-        return all(_is_own(statement, functions, imports) for statement in ast.parse(body).body)
+        if not all(
+            text in texts or _PLAIN_WORD.fullmatch(text) for text in _texts(body) | _texts(ast.parse(stored.calls))
+        ):
+            return None
+        if not all(_is_own(statement, own, imports) for statement in body.body):
+            return None
+        return _script_of(case, re.sub(r"\A(#.*\n)*", "", functions), stored.probe, calls)
     except (SyntaxError, ValueError, TypeError, StopIteration, RecursionError, MemoryError):
-        return False
+        return None
+
+
+@cache
+def _contents(code: str) -> tuple[set[str], set[tuple[str, str, str | None]], set[str]]:
+    """A module's functions, imports and texts."""
+    tree = ast.parse(code)
+    functions = {ast.dump(node) for node in tree.body if isinstance(node, ast.FunctionDef)}
+    return functions, {name for node in ast.walk(tree) for name in _imported(node)}, _texts(tree)
 
 
 def _texts(tree: ast.AST) -> set[str]:
@@ -124,37 +182,9 @@ def _imports_torch(body: str, probe: ast.FunctionDef) -> bool:
     """Whether the probe does, or any function as it starts. The oracle does so later, and only if given a tensor."""
     functions = [node for node in ast.parse(body).body if isinstance(node, ast.FunctionDef)]
     openings = [it for function in functions for it in function.body[: 1 + bool(ast.get_docstring(function))]]
+    openings += [node for node in ast.parse(body).body if isinstance(node, ast.Import)]
     return any(
         (module or name).partition(".")[0] == "torch"
         for node in (*ast.walk(probe), *openings)
         for module, name, _ in _imported(node)
     )
-
-
-def _main(body: str, probe: str, calls: list[dict[str, Any]], brief: Brief | None) -> str:
-    definition = next(node for node in ast.parse(body).body if isinstance(node, ast.FunctionDef) and node.name == probe)
-    takes_device = "device" in [argument.arg for argument in definition.args.args + definition.args.kwonlyargs]
-    call = f"result = {probe}({'device=device, ' if takes_device else ''}**arguments)"
-    if brief:
-        pick_device = "" if "\nimport torch\n" in f"\n{body}" else _NEED_TORCH
-        pick_device += f'    device = sys.argv[1] if len(sys.argv) > 1 else "{brief.device}"\n'
-    else:
-        look = _LOOK_WITH_TORCH if _imports_torch(body, definition) else _LOOK_FOR_DRIVER
-        pick_device, call = look + _PICK_DEVICE, _CALL_OR_SKIP.format(call=call)
-    is_timed = "def judge_rounds(" in body
-    call += _STOP_IF_UNDECIDED if is_timed else ""
-    good, bad = ("fine", "FAULT") if is_timed else ("right", "WRONG")
-    label = "" if brief else "arguments, "
-    return f"""
-
-if __name__ == "__main__":
-    import sys
-
-{pick_device if takes_device else ""}\
-    status = 0
-    for arguments in {calls!r}:
-        {call}
-        print({label}"{good}:" if result.get("ok", True) else "{bad}:", result.get("summary", ""), flush=True)
-        status = status or int(not result.get("ok", True))
-    sys.exit(status)
-"""

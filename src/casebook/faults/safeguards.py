@@ -1,6 +1,6 @@
 """What an emulated result needs before it counts, since a bug in an emulator looks just like a fault of a GPU.
 
-Each function returns why a result decides nothing, or "" if it stands.
+Each function returns why a result decides nothing, or "" if it stands. On hardware, every result does.
 """
 
 from collections.abc import Sequence
@@ -9,34 +9,42 @@ from casebook.cases import Case
 from casebook.emulator.integrity import damage
 from casebook.stack import Outcome
 
-NO_TIMING = "an emulator has no timing, so it cannot clear a fault that comes and goes"
-NO_REPLAY = "it does not fail when it is called alone, so it has no control on the emulator"
 # A process that dies takes its activity with it. Only a kernel's stray access prints this.
 KERNEL_FAULT = "Memory access fault by GPU"
 
 
 def doubt_about_times(outcomes: Sequence[Outcome]) -> str:
     """The slowdown oracle declines the book's emulator by itself, but cannot tell that it runs on AMD's."""
-    return "a time on an emulator says nothing of a card" if any(outcome.is_timed for outcome in outcomes) else ""
+    is_timed = any(outcome.is_timed and outcome.evidence == "emulated" for outcome in outcomes)
+    return "a time on an emulator says nothing of a card" if is_timed else ""
 
 
-def doubt_about_pass(passes: Sequence[Outcome], case: Case) -> str:
-    if case.beyond_emulators:
+def doubt_about_pass(passes: Sequence[Outcome], case: Case | None, repeated: bool = False) -> str:
+    """`repeated` is whether the passes were made to rule out a fault that comes and goes."""
+    if not any(outcome.evidence == "emulated" for outcome in passes):
+        return ""
+    if doubt := doubt_about_times(passes):
+        return doubt
+    if case and case.beyond_emulators:
         return f"no emulator can clear this case: {case.beyond_emulators}"
     for outcome in passes:
         if doubt := _no_kernel(outcome):
             return doubt
-        suspects = case.hunt.operators
+        suspects = case.hunt.operators if case else []
         if outcome.activity and suspects and not outcome.activity.on_amd.keys() & suspects:
             on_cpu = [operator for operator in suspects if operator in outcome.activity.on_cpu]
             if on_cpu:
                 return f"{', '.join(on_cpu)} ran on the CPU, not on AMD's kernels"
             return f"none of the suspect operators ({', '.join(suspects)}) ran on AMD's kernels"
-    return ""
+    return "an emulator has no timing, so it cannot clear a fault that comes and goes" if repeated else ""
 
 
 def doubt_about_fault(failure: Outcome, controls: Sequence[Outcome]) -> str:
     """`controls` are the same work where the fault is not expected, as at a smaller size."""
+    if failure.evidence != "emulated":
+        return ""
+    if doubt := doubt_about_times([failure]):
+        return doubt
     if failure.status == "timed out":
         return "an emulator has no timing, so a time-out there shows nothing"
     if damaged := damage():
@@ -49,21 +57,6 @@ def doubt_about_fault(failure: Outcome, controls: Sequence[Outcome]) -> str:
     if not any(_is_right_control(control, failure) for control in controls):
         return "no control is right on AMD's kernels in the same emulator, so the emulator itself may be at fault"
     return ""
-
-
-def doubt_about_work(passed: bool, outcomes: Sequence[Outcome], control: Outcome | None, case: Case) -> str:
-    """For a verdict that a notebook drew from these probes, some of which may only have made a reference."""
-    if stopped := next((outcome for outcome in outcomes if outcome.status in ("unsupported", "timed out")), None):
-        return stopped.reason
-    if not outcomes:
-        return "no probe ran on the emulator"
-    if doubt := doubt_about_times(outcomes):
-        return doubt
-    doubts = [
-        doubt_about_pass([outcome], case) if passed else doubt_about_fault(outcome, [control] if control else [])
-        for outcome in outcomes
-    ]
-    return doubts[0] if all(doubts) else ""
 
 
 def _is_right_control(control: Outcome, failure: Outcome) -> bool:

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from casebook.faults.checks import Map
+from casebook.faults.trials import Map
 from casebook.figures.style import BAD, GOOD, UNKNOWN, new_figure
 
 

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from casebook.faults.checks import Edge
+from casebook.faults.trials import Edge
 from casebook.figures.style import BAD, GOOD, UNKNOWN, new_figure
 
 

@@ -3,14 +3,16 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, get_args
 
-from casebook.gate.accepting import Acceptance, reason_to_accept
-from casebook.gate.comparing import stack_differences
+from casebook.faults.ledger import Entry, Ledger
+from casebook.gate.acceptances import Acceptance, reason_to_accept
+from casebook.gate.changes import stack_differences
 from casebook.gate.costs import FIRST_CALL_SECONDS, Growth, Round, Slowdown
-from casebook.gate.reports import Entry, GateReport
+from casebook.gate.reports import GateReport
+from casebook.hunt.watch.alarm import Alarm
+from casebook.hunt.watch.listener import Watched
+from casebook.hunt.watch.session import ScriptStopped
 from casebook.runs.records import StackFacts
-from casebook.watching.faults import Fault
-from casebook.watching.session import ScriptStopped, Watched
-from casebook.worker.watch.messages import Place, Tally
+from casebook.worker.watch.messages import Place
 
 RegressionKind = Literal["wrong", "crash", "slower", "memory"]
 _MOST_FIRST_CALLS = 5
@@ -47,9 +49,9 @@ def _at_growth(kind: RegressionKind, summary: str, growth: Growth) -> Regression
     return Regression(kind, summary, growth.op, *place, growth.old, growth.new)
 
 
-def from_fault(fault: Fault) -> Regression:
-    summary = f"{fault.headline}: {fault.summary}."
-    return _at_place(Regression("wrong" if fault.returns else "crash", summary), fault.name, fault.place)
+def from_alarm(alarm: Alarm) -> Regression:
+    summary = f"{alarm.headline}: {alarm.summary}."
+    return _at_place(Regression("wrong" if alarm.returns else "crash", summary), alarm.name, alarm.place)
 
 
 def from_ending(watched: Watched, while_measured: ScriptStopped | None) -> Regression:
@@ -79,14 +81,14 @@ def from_first_calls(in_every_round: list[Growth]) -> list[Regression]:
 
 def from_memory(measured: Round, culprit: Growth | None) -> Regression:
     old, new = measured.old["peak"], measured.new["peak"]
-    summary = f"The peak of {'GPU ' * measured.new['gpu']}memory is {_megabytes(new)}, up from {_megabytes(old)}."
+    summary = f"The peak of {'GPU ' * measured.new['gpu']}memory is {megabytes(new)}, up from {megabytes(old)}."
     if not culprit:
         return Regression("memory", f"{summary} No one operator accounts for that.", old=old, new=new)
-    summary += f" This operator takes {_megabytes(culprit.new - culprit.old)} more."
+    summary += f" This operator takes {megabytes(culprit.new - culprit.old)} more."
     return replace(_at_growth("memory", summary, culprit), old=old, new=new)
 
 
-def _megabytes(size: float) -> str:
+def megabytes(size: float) -> str:
     return f"{size / 1e6:,.0f} MB"
 
 
@@ -95,22 +97,46 @@ class UpgradeCheck:
     old: StackFacts
     new: StackFacts | None  # None if it did not start
     regressions: list[Regression] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # why it cannot clear the new stack
+    gaps: list[Entry] = field(default_factory=list)  # what was not checked, each under a kind of regression
     on_both: list[Regression] = field(default_factory=list)  # faults that the old stack has too
     accepted: dict[Regression, str] = field(default_factory=dict)
     first_calls: list[Growth] = field(default_factory=list)  # in the first round
     rounds: int = 0
     seconds: tuple[float, float] | None = None  # in warm calls, old and new
     peak_bytes: tuple[int, int] | None = None
-    tally: Tally | None = None
+    passes: dict[RegressionKind, str] = field(default_factory=dict)  # what was measured, of each kind that was
+
+    def leave_unchecked(self, kinds: tuple[RegressionKind, ...], reason: str, counts: bool = False) -> None:
+        self.gaps += [Entry(kind, reason.split(": ")[0], reason=reason, counts=counts) for kind in kinds]
+
+    @property
+    def ledger(self) -> Ledger:
+        """A kind of regression passes only if it was measured, and nothing of it failed or is in doubt."""
+        entries = [Entry(it.kind, it.where, "failed", it.summary) for it in self.regressions]
+        known = {it: f"accepted ({why})" for it, why in self.accepted.items()}
+        known |= dict.fromkeys(self.on_both, "the fault is on both stacks")
+        entries += [
+            Entry(it.kind, it.where, "failed", f"{why}: {it.summary}", counts=False) for it, why in known.items()
+        ]
+        entries += self.gaps
+        for kind in get_args(RegressionKind):
+            own = [entry for entry in entries if entry.subject == kind]
+            if kind in self.passes and not any(entry.counts or entry.state == "failed" for entry in own):
+                entries.append(Entry(kind, "the script", "passed", self.passes[kind]))
+            elif not own:
+                entries.append(Entry(kind, "the script", reason=f'Regressions of the kind "{kind}" were not checked.'))
+        return Ledger(entries)
+
+    @property
+    def _unchecked(self) -> list[str]:
+        return list(dict.fromkeys(gap.reason for gap in self.gaps if not gap.counts))
 
     def accept(self, acceptances: list[Acceptance]) -> None:
         reasons = {it: reason_to_accept(asdict(it), acceptances) for it in self.regressions}
         self.accepted = {regression: reason for regression, reason in reasons.items() if reason}
         self.regressions = [regression for regression in self.regressions if regression not in self.accepted]
         if any(regression.kind == "crash" for regression in self.accepted):
-            self.problems.append("The crash is accepted, but nothing after it was checked.")
+            self.leave_unchecked(("wrong",), "The crash is accepted, but nothing after it was checked.", counts=True)
 
     def as_json(self) -> dict[str, Any]:
         first_calls = [
@@ -119,8 +145,8 @@ class UpgradeCheck:
         ]
         return {
             "regressions": [asdict(regression) for regression in self.regressions],
-            "unchecked": self.unchecked,
-            "problems": self.problems,
+            "unchecked": self._unchecked,
+            "problems": self.ledger.problems,
             "accepted": [asdict(regression) | {"reason": reason} for regression, reason in self.accepted.items()],
             "on_both": [asdict(fault) for fault in self.on_both],
             "first_calls": first_calls,
@@ -129,47 +155,28 @@ class UpgradeCheck:
             "peak_bytes": self.peak_bytes,
             "old": self.old.model_dump(),
             "new": self.new and self.new.model_dump(),
+            **self.ledger.as_json(),
         }
 
     def as_report(self) -> GateReport:
-        entries = [Entry("regressed", it.kind, it.where, it.summary) for it in self.regressions]
-        entries += [Entry("accepted", it.kind, it.where, f"{why}: {it.summary}") for it, why in self.accepted.items()]
-        entries += [Entry("not checked", "on both stacks", it.where, it.summary) for it in self.on_both]
-        entries += [Entry("undecided", "the script", "can be judged", problem) for problem in self.problems]
-        entries += [Entry("not checked", "the script", text.split(": ")[0], text) for text in self.unchecked]
-        found = {entry.subject for entry in entries}
-        entries += [Entry("passed", kind, "the script", text) for kind, text in self._measured() if kind not in found]
         new = self.new.label if self.new else "a stack that does not start"
-        return GateReport("check-upgrade", self.old.label, new, entries, self._differences() + self._first_call_lines())
+        return GateReport(
+            "check-upgrade", self.old.label, new, self.ledger, self._differences() + self._first_call_lines()
+        )
 
     def as_text(self) -> str:
         lines = self._differences()
         labelled = [(it.kind, it) for it in self.regressions] + [("accepted", it) for it in self.accepted]
         for label, it in [*labelled, *(("on both stacks", fault) for fault in self.on_both)]:
             lines += ["", f"{label}: {it.where}", *(f"    {text}" for text in (it.code, it.summary) if text)]
-        lines += ["", *(text for kind, text in self._measured() if kind != "crash"), *self._first_call_lines()]
-        lines += ["Not checked:", *(f"    {text}" for text in self.unchecked)] if self.unchecked else []
-        count = len(self.regressions)
-        verdict = "Could not tell." if self.problems else "No regression in what was checked."
-        verdict = f"{count} regression{'s' * (count > 1)}." if count else verdict
-        control = " This is not a ROCm result." if self.old.is_control and self.new and self.new.is_control else ""
-        return "\n".join([*lines, verdict + control]).strip("\n")
+        lines += ["", *(text for kind, text in self.passes.items() if kind != "crash"), *self._first_call_lines()]
+        lines += ["Not checked:", *(f"    {text}" for text in self._unchecked)] if self._unchecked else []
+        lines += ["This is not a ROCm result."] if self.old.is_control and self.new and self.new.is_control else []
+        return "\n".join(lines).strip("\n")
 
     def _differences(self) -> list[str]:
         differences = stack_differences(self.old, self.new) if self.new else {}
         return [f"{name}: {old or 'none'}, then {new or 'none'}" for name, (old, new) in differences.items()]
-
-    def _measured(self) -> list[tuple[RegressionKind, str]]:
-        lines: dict[RegressionKind, str] = {}
-        if (tally := self.tally) and tally["checked"]:
-            counts = f"{tally['distinct_checked']:,} of {tally['distinct']:,} distinct calls"
-            lines |= {"wrong": f"Values: {counts} were checked on the new stack.", "crash": "It did not crash."}
-        if self.seconds:
-            old, new = self.seconds
-            lines["slower"] = f"Time in warm calls: {old:.3g} s, then {new:.3g} s; the best of {self.rounds} rounds."
-        if self.peak_bytes:
-            lines["memory"] = f"Peak memory: {', then '.join(map(_megabytes, self.peak_bytes))}."
-        return [(kind, lines[kind]) for kind in get_args(RegressionKind) if kind in lines]
 
     def _first_call_lines(self) -> list[str]:
         shown = self.first_calls[:_MOST_FIRST_CALLS]

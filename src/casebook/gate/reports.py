@@ -4,26 +4,24 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
 
 import junitparser
 
+from casebook.faults.ledger import Entry, Ledger, State
 from casebook.privacy import scrub
 from casebook.problems import CasebookError
 from casebook.terminal import plain
 
-# "undecided" keeps the gate from opening, and "not checked" does not.
-Result = Literal["regressed", "undecided", "accepted", "not checked", "passed"]
-_HEADLINES = {0: "No regression in what was checked", 1: "The new stack has regressed", 2: "Could not tell"}
+# By an entry's state, and whether it bears on the exit status. In the order of the Markdown's rows.
+_RESULTS: dict[tuple[State, bool], str] = {
+    ("failed", True): "regressed",
+    ("unchecked", True): "undecided",
+    ("failed", False): "known fault",
+    ("unchecked", False): "not checked",
+    ("does not apply", True): "does not apply",
+    ("passed", True): "passed",
+}
 _MOST_ROWS = 100  # GitHub limits a comment's length
-
-
-@dataclass(frozen=True)
-class Entry:
-    result: Result
-    subject: str  # a case, or a kind of regression
-    name: str
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -31,26 +29,27 @@ class GateReport:
     command: str
     old: str
     new: str
-    entries: list[Entry]
+    ledger: Ledger
     notes: list[str]
 
     @property
-    def exit_status(self) -> int:
-        results = {entry.result for entry in self.entries}
-        return 1 if "regressed" in results else 2 if "undecided" in results else 0
+    def _rows(self) -> list[tuple[str, Entry]]:
+        """The gravest first. A ledger that judged nothing says so in a row of its own."""
+        entries = self.ledger.entries
+        if not self.ledger.counting("unchecked"):
+            entries = entries + [Entry("the stacks", "can be judged", reason=it) for it in self.ledger.problems]
+        return [(result, it) for key, result in _RESULTS.items() for it in entries if (it.state, it.counts) == key]
 
     def as_markdown(self) -> str:
-        lines = [f"### {_HEADLINES[self.exit_status]}", "", f"From `casebook {self.command}`.", ""]
+        lines = [f"### {self.ledger.last_line('regression')}", "", f"From `casebook {self.command}`.", ""]
         lines += [f"- Old: {_code(self.old)}", f"- New: {_code(self.new)}", *(f"- {_code(n)}" for n in self.notes)]
-        order = get_args(Result)
-        entries = sorted(self.entries, key=lambda entry: order.index(entry.result))
         lines += ["", "| result | in | what | detail |", "|---|---|---|---|"]
-        for entry in entries[:_MOST_ROWS]:
-            result = f"**{entry.result}**" if entry.result in ("regressed", "undecided") else entry.result
-            cells = [_code(text).replace("|", "\\|") for text in (entry.subject, entry.name, entry.detail)]
-            lines.append(f"| {' | '.join([result, *cells])} |")
-        if len(entries) > _MOST_ROWS:
-            lines += ["", f"And {len(entries) - _MOST_ROWS} more, which `--json` lists."]
+        for result, entry in (rows := self._rows)[:_MOST_ROWS]:
+            label = f"**{result}**" if result in ("regressed", "undecided") else result
+            cells = [_code(text).replace("|", "\\|") for text in (entry.subject, entry.name, entry.reason)]
+            lines.append(f"| {' | '.join([label, *cells])} |")
+        if len(rows) > _MOST_ROWS:
+            lines += ["", f"And {len(rows) - _MOST_ROWS} more, which `--json` lists."]
         return "\n".join(lines) + "\n"
 
     def as_junit(self) -> bytes:
@@ -58,10 +57,10 @@ class GateReport:
         suite = junitparser.TestSuite(f"casebook {self.command}")
         suite.add_property("old", _line(self.old))
         suite.add_property("new", _line(self.new))
-        for entry in self.entries:
+        for result, entry in self._rows:
             case = junitparser.TestCase(_line(entry.name), _line(entry.subject))
-            if entry.result != "passed":
-                case.result = [marks.get(entry.result, junitparser.Skipped)(_line(entry.detail), entry.result)]
+            if result != "passed":
+                case.result = [marks.get(result, junitparser.Skipped)(_line(entry.reason), result)]
             suite.add_testcase(case)
         document = junitparser.JUnitXml()
         document.add_testsuite(suite)

@@ -6,26 +6,35 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from casebook.cases import all_cases
 from casebook.gate import costs
-from casebook.gate.comparing import hardware_gap
+from casebook.gate.changes import hardware_gap
 from casebook.gate.costs import Round
 from casebook.gate.regressions import (
     Regression,
+    RegressionKind,
     UpgradeCheck,
+    from_alarm,
     from_ending,
-    from_fault,
     from_first_calls,
     from_memory,
     from_slowdown,
+    megabytes,
 )
+from casebook.hunt.result import entry_for
+from casebook.hunt.stages import confirmed, first_trace
+from casebook.hunt.watch.alarm import Alarm
+from casebook.hunt.watch.gaps import coverage, gaps_in, untested_cases
+from casebook.hunt.watch.listener import Watched
+from casebook.hunt.watch.script import read_script
+from casebook.hunt.watch.session import ScriptStopped, Session, script_stack
 from casebook.problems import CasebookError
 from casebook.runs.records import StackFacts
 from casebook.stack.link import StackCrashed
 from casebook.terminal import progress
-from casebook.watching.faults import Fault
-from casebook.watching.script import read_script
-from casebook.watching.session import ScriptStopped, Session, Watched, script_stack
 from casebook.worker.watch.messages import Measure, Readings
+
+_COSTS: tuple[RegressionKind, ...] = ("slower", "memory")
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,9 @@ def check_upgrade(
         try:
             after = sides.enter_context(_opened(new, device, script, source))
         except StackCrashed as error:
-            return UpgradeCheck(before.facts, None, [Regression("crash", str(error))], ["The script never started."])
+            found = UpgradeCheck(before.facts, None, [Regression("crash", str(error))])
+            found.leave_unchecked(("wrong", *_COSTS), "The script never started.")
+            return found
         progress(f"Old: {before.facts.label}\nNew: {after.facts.label}")
         if (gap := hardware_gap(before.facts, after.facts)) and not allow_differences:
             raise CasebookError(f"{gap}, so this is no upgrade; --allow-differences compares them anyway.")
@@ -71,14 +82,16 @@ class _Trial:
     def run(self) -> UpgradeCheck:
         failure = None
         if self._old.facts.emulator or self._new.facts.emulator:
-            self._found.unchecked.append("Time and memory: an emulator's are no card's.")
+            self._found.leave_unchecked(_COSTS, "Time and memory: an emulator's are no card's.")
         else:
             try:
                 self._compare_time()  # first, while a library's caches on disk may still be cold
                 self._compare_memory()
             except ScriptStopped as stopped:
                 failure = stopped
-                self._found.unchecked.append("Time and memory: the script did not run to its end on the new stack.")
+                self._found.leave_unchecked(
+                    _COSTS, "Time and memory: the script did not run to its end on the new stack."
+                )
         self._compare_values(failure)
         return self._found
 
@@ -103,10 +116,15 @@ class _Trial:
             progress(f"Timing, round {len(rounds) + 1}")
             rounds.append(self._round("time", new_first=len(rounds) % 2 == 1))
         if rounds[0].old["gpu"] and not rounds[0].new["gpu"] and not self._allow_differences:
-            found.problems.append("The script uses the GPU on the old stack, and not on the new one.")
+            found.leave_unchecked(
+                ("slower",), "The script uses the GPU on the old stack, and not on the new one.", counts=True
+            )
         if rounds[0].old["stopped"]:
-            found.unchecked.append("Time and memory late in the script: it was stopped once it only repeated itself.")
-        found.unchecked += dict.fromkeys([*rounds[0].old["unmeasured"], *rounds[0].new["unmeasured"]])
+            found.leave_unchecked(
+                _COSTS, "Time and memory late in the script: it was stopped once it only repeated itself."
+            )
+        for reason in dict.fromkeys([*rounds[0].old["unmeasured"], *rounds[0].new["unmeasured"]]):
+            found.leave_unchecked(("slower",), reason)
         found.rounds, found.first_calls = len(rounds), costs.first_calls(rounds[:1])
         found.seconds = costs.whole_seconds([it.old for it in rounds]), costs.whole_seconds([it.new for it in rounds])
         for slowdown in costs.slowdowns(rounds):
@@ -114,20 +132,29 @@ class _Trial:
             if slowdown.verdict == "slower":
                 found.regressions.append(regression)
             else:
-                found.problems.append(f"The timings are too noisy to clear {regression.op}: {regression.summary}")
+                found.leave_unchecked(
+                    ("slower",),
+                    f"The timings are too noisy to clear {regression.op}: {regression.summary}",
+                    counts=True,
+                )
         found.regressions += from_first_calls(costs.first_calls(rounds))
+        old, new = found.seconds
+        found.passes["slower"] = f"Time in warm calls: {old:.3g} s, then {new:.3g} s; the best of {len(rounds)} rounds."
 
     def _compare_memory(self) -> None:
         progress("Measuring memory")
         measured = self._round("memory")
         if not ("peak" in measured.old and "peak" in measured.new) or measured.old["gpu"] != measured.new["gpu"]:
-            self._found.unchecked.append("Memory: it is read only on a GPU that both stacks use, or on Linux.")
+            self._found.leave_unchecked(
+                ("memory",), "Memory: it is read only on a GPU that both stacks use, or on Linux."
+            )
             return
         if measured.new["gpu"]:
-            self._found.unchecked.append("The host's memory: only the GPU's was read.")
+            self._found.leave_unchecked(("memory",), "The host's memory: only the GPU's was read.")
         if costs.is_larger(measured) and costs.is_larger(measured := self._round("memory")):
             self._found.regressions.append(from_memory(measured, costs.memory_culprit(measured)))
         self._found.peak_bytes = measured.old["peak"], measured.new["peak"]
+        self._found.passes["memory"] = f"Peak memory: {', then '.join(map(megabytes, self._found.peak_bytes))}."
 
     def _watch(self, side: _Side, name: str) -> Watched:
         progress(f"Checking values on the {name} stack")
@@ -136,32 +163,42 @@ class _Trial:
     def _compare_values(self, failure: ScriptStopped | None) -> None:
         found, new = self._found, self._watch(self._new, "new")
         ended_badly = new.ending in ("failed", "died") or failure is not None
-        old = self._watch(self._old, "old") if new.faults or ended_badly else Watched()
+        old = self._watch(self._old, "old") if new.alarms or ended_badly else Watched()
         if "interrupted" in (old.ending, new.ending):
             raise KeyboardInterrupt
-        if old.ending in ("failed", "died"):
+        if old.ending in ("failed", "died", "lost"):
             raise CasebookError(_no_baseline(old.account))
-        known = {_identity(fault) for fault in old.faults}
-        fresh = [from_fault(fault) for fault in new.faults if _identity(fault) not in known]
-        found.on_both = [from_fault(fault) for fault in new.faults if _identity(fault) in known]
-        found.unchecked += [f"{fault.op}, after its first fault, which both stacks have." for fault in found.on_both]
-        if ended_badly and not any(regression.kind == "crash" for regression in fresh):
+        known, fresh = {_identity(alarm) for alarm in old.alarms}, []
+        for alarm in new.alarms:
+            trace = first_trace(alarm, self._new.session.stack)
+            trace = trace if trace.stands else confirmed(trace, self._new.session)
+            if not trace.stands:
+                found.leave_unchecked((from_alarm(alarm).kind,), entry_for(trace).reason, counts=True)
+            elif _identity(alarm) in known:
+                found.on_both.append(from_alarm(alarm))
+                found.leave_unchecked(("wrong",), f"{alarm.name}, after its first fault, which both stacks have.")
+            else:
+                fresh.append(from_alarm(alarm))
+        # On an emulator, a script may end badly for want of something in the emulator itself.
+        if ended_badly and not self._new.facts.emulator and not any(it.kind == "crash" for it in fresh):
             fresh.append(from_ending(new, failure))
         found.regressions[:0] = fresh
-        found.tally = new.tally
-        found.unchecked += [f"The values of {row['op']}: {row['reason']}." for row in new.tally["unchecked"]]
+        for gap in gaps_in(new, untested_cases(new.unjudged, all_cases(), self._new.facts), self._new.facts):
+            counts = gap.counts and not (ended_badly and fresh)  # a crash is reason enough
+            found.leave_unchecked(("wrong",), gap.reason, counts)
         if names := ", ".join(dict.fromkeys(name.split(".")[1] for name in new.tally.get("same_kernel", []))):
-            found.unchecked.append(f"A slip that a CPU kernel shares with its float64 form: {names}.")
-        if new.ending == "timed out" and not ended_badly:
-            found.problems.append(f"{new.account} Or have the script take fewer steps.")
-        elif not new.tally["checked"] and not ended_badly:
-            found.problems.append("The script ran no torch operator that could be checked.")
-        elif self._new.facts.vendor != "cpu" and not new.tally.get("used_gpu") and not ended_badly:
-            found.problems.append("The script never used the GPU. Pass --device cpu if you mean to test the CPU.")
+            found.leave_unchecked(("wrong",), f"A slip that a CPU kernel shares with its float64 form: {names}.")
+        if new.tally["checked"]:
+            found.passes["wrong"] = f"Values: {coverage(new.tally)}."
+        if new.ending == "finished" and not ended_badly:
+            found.passes["crash"] = "It did not crash."
+        else:
+            found.leave_unchecked(("crash",), new.account, counts=not fresh)
 
 
-def _identity(fault: Fault) -> str:
-    return fault.recipe["family"] if fault.recipe else fault.name
+def _identity(alarm: Alarm) -> tuple[str, bool]:
+    """Two stacks have the same fault if this is equal. A wrong value does not excuse a crash of the same operator."""
+    return alarm.recipe["family"] if alarm.recipe else alarm.name, alarm.returns
 
 
 def _no_baseline(account: str) -> str:

@@ -1,16 +1,17 @@
-"""Follows up a fault in a compiled graph: narrows it to its operators, then writes and proves its reproducer."""
+"""Follows up a fault in a compiled graph: narrows it to its operators, and writes the functions of its reproducer."""
 
 import textwrap
+from dataclasses import replace
 from typing import Any
 
-from casebook.faults.reproducer import Brief, write_script
-from casebook.hunt.reproducing import Reproducer
+from casebook.hunt.experiments import Experiment
+from casebook.hunt.trace import Script, Trace
 from casebook.stack import Stack
 from casebook.terminal import progress
-from casebook.watching.faults import Experiment, Fault
 from casebook.worker.replay.graph import Graph, NarrowedGraph, compile_line, function_lines, random_input_lines
-from casebook.worker.replay.probes import narrow_graph, run_reproducer
+from casebook.worker.replay.probes import narrow_graph
 from casebook.worker.replay.recipe import Recipe, setting_lines
+from casebook.worker.watch.messages import Place
 
 _SEARCH_SECONDS = 150.0
 _COMPILE_SECONDS = 300.0  # for the compilation that is under way as that time ends
@@ -43,66 +44,57 @@ if wrong.any():
 return {{"ok": not wrong.any().item(), "summary": summary}}"""
 
 
-def follow_up_graph(fault: Fault, stack: Stack) -> tuple[Reproducer, bytes | None] | None:
-    """Its reproducer and the tensors that this needs, if it fails when it is compiled alone."""
-    assert fault.graph
-    steps = len(fault.graph["steps"])
-    progress(f"Compiling parts of {fault.name} alone, for up to {_SEARCH_SECONDS:g} s.")
-    given: dict[str, Any] = {
-        "graph": fault.graph,
-        "recipe": fault.recipe,
-        "saved": fault.saved,
-        "seconds": _SEARCH_SECONDS,
-    }
-    outcome = stack.probe(narrow_graph, fresh=True, timeout=_SEARCH_SECONDS + _COMPILE_SECONDS, **given)
-    fault.replayed = outcome.ok
+def narrowed(trace: Trace, stack: Stack) -> Trace:
+    """With the fewest steps that fail when they are compiled alone, and their reproducer."""
+    alarm = trace.alarm
+    assert alarm.graph
+    progress(f"Compiling parts of {alarm.name} alone, for up to {_SEARCH_SECONDS:g} s.")
+    given: dict[str, Any] = {"graph": alarm.graph, "recipe": alarm.recipe, "saved": alarm.saved}
+    limit = _SEARCH_SECONDS + _COMPILE_SECONDS
+    outcome = stack.probe(narrow_graph, fresh=True, timeout=limit, seconds=_SEARCH_SECONDS, **given)
     if not outcome.ok:
-        fault.remarks.append(
-            f"Compiled again alone, the graph did not fail ({outcome.reason}), so there is no reproducer."
-        )
-        return None
+        remark = f"Compiled again alone, the graph did not fail ({outcome.reason}), so there is no reproducer."
+        return replace(trace, remarks=[remark])
     found: NarrowedGraph = outcome.value
-    _narrow(fault, found, steps)
-    reproducer, tensors = _reproducer(fault, found), found.get("tensors")
-    files = {"reproduce.py": reproducer.script.encode(), **({"inputs.pt": tensors} if tensors else {})}
-    proof = stack.probe(
-        run_reproducer, fresh=True, timeout=_COMPILE_SECONDS, files=files, device=found["recipe"]["device"]
-    )
-    fault.proof = proof.get("printed", "").strip() if proof.get("status") == 1 else ""
-    return reproducer, tensors
-
-
-def _narrow(fault: Fault, found: NarrowedGraph, steps: int) -> None:
-    graph = fault.graph = found["graph"]
-    kept = f"{len(graph['steps']):,} of the graph's {steps:,} steps"
-    if steps > 1:
-        fault.remarks.append(f"{kept} fail{'s' * (len(graph['steps']) == 1)} when compiled alone.")
+    graph, recipe, judgement, remarks = found["graph"], found["recipe"], found["verdict"], []
+    if (steps := len(alarm.graph["steps"])) > 1:
+        kept = len(graph["steps"])
+        remarks.append(f"{kept:,} of the graph's {steps:,} steps fail{'s' * (kept == 1)} when compiled alone.")
     if not found["is_smallest"]:
-        fault.remarks.append(f"The search was stopped after {_SEARCH_SECONDS:g} s, so fewer steps may fail too.")
-    fault.name, fault.recipe, fault.verdict = found["recipe"]["name"], found["recipe"], found["verdict"]
-    fault.summary, fault.values = found["verdict"]["summary"], "saved" if "tensors" in found else "random"
-    last = next((step for step in reversed(graph["steps"]) if step["line"] or step["layer"]), None)
+        remarks.append(f"The search was stopped after {_SEARCH_SECONDS:g} s, so fewer steps may fail too.")
+    experiments = [
+        Experiment(f"the backend {backend}", "right" if is_right else "fails", {}, f'compile with backend="{backend}"')
+        for backend, is_right in found.get("tried", {}).items()
+    ]
+    if judgement.get("plain_is_right"):
+        advice = "keep it out of the graph, with torch.compiler.disable"
+        experiments.insert(0, Experiment("not compiled", "right", {}, advice))
+    alarm = replace(
+        alarm, name=recipe["name"], summary=judgement["summary"], recipe=recipe, judgement=judgement, graph=graph
+    )
+    alarm = replace(alarm, place=_place_of(graph, alarm.place))
+    script = Script(_functions(found), found.get("tensors"))
+    return replace(trace, alarm=alarm, remarks=remarks, experiments=experiments, script=script)
+
+
+def _place_of(graph: Graph, whole: Place) -> Place:
+    """That of the last step which has one, within the place of the whole graph."""
+    place, last = whole.copy(), next((step for step in reversed(graph["steps"]) if step["line"] or step["layer"]), None)
     if last and last["line"]:
-        fault.place["forward" if graph["backward"] else "line"] = last["line"]
+        place["forward" if graph["backward"] else "line"] = last["line"]
     if last and last["layer"]:
-        outer = fault.place["layer"] or ""  # the compiled module's name or, if it is the whole model, its class
-        fault.place["layer"] = f"{outer}.{last['layer']}" if outer and not outer[0].isupper() else last["layer"]
-    if found["verdict"].get("plain_is_right"):
-        fault.experiments.append(
-            Experiment("not compiled", "right", {}, "keep it out of the graph, with torch.compiler.disable")
-        )
-    for backend, is_right in found.get("tried", {}).items():
-        advice = f'compile with backend="{backend}"'
-        fault.experiments.append(Experiment(f"the backend {backend}", "right" if is_right else "fails", {}, advice))
+        outer = whole["layer"] or ""  # the compiled module's name or, if it is the whole model, its class
+        place["layer"] = f"{outer}.{last['layer']}" if outer and not outer[0].isupper() else last["layer"]
+    return place
 
 
-def _reproducer(fault: Fault, found: NarrowedGraph) -> Reproducer:
-    graph, recipe, verdict = found["graph"], found["recipe"], found["verdict"]
-    *_, holder, index = verdict["output"].split()
+def _functions(found: NarrowedGraph) -> str:
+    graph, recipe, judgement = found["graph"], found["recipe"], found["verdict"]
+    *_, holder, index = judgement["output"].split()
     output = f"{'inputs' if holder == 'input' else 'results'}[{index}]"
     run = (_BACKWARD if graph["backward"] else _FORWARD).format(call=_call(graph), output=output, index=index)
     # Uncompiled, it is within a quarter of the bound from float64.
-    atol = verdict.get("atol", 0) * min(1.25, 0.7 * verdict["worst_ratio"])
+    atol = judgement.get("atol", 0) * min(1.25, 0.7 * judgement["worst_ratio"])
     what = "gradient" if graph["backward"] else "result"
     body = [
         *(["from pathlib import Path", ""] if "tensors" in found else []),
@@ -117,9 +109,7 @@ def _reproducer(fault: Fault, found: NarrowedGraph) -> Reproducer:
         "",
         *_COMPARISON.format(compiled=compile_line(graph), atol=f"{atol:.2g}", what=what).splitlines(),
     ]
-    functions = "def reproduce(device):\n" + textwrap.indent("\n".join(body), "    ")
-    brief = Brief(fault.headline, "cpu" if recipe["device"] == "cpu" else "cuda")
-    return Reproducer(functions, write_script(f"{functions}\n", "reproduce", [{}], brief))
+    return "def reproduce(device):\n" + textwrap.indent("\n".join(body), "    ")
 
 
 def _make_inputs(recipe: Recipe, found: NarrowedGraph) -> list[str]:

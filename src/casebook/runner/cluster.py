@@ -14,9 +14,9 @@ import submitit
 from casebook.cases import load_case
 from casebook.cases.parameters import Parameters
 from casebook.problems import CasebookError
-from casebook.runner.running import Plan, outline, run_stack
-from casebook.runner.stacks_file import NamedStack
+from casebook.runner.plans import Plan, outline, run_stack
 from casebook.runs.store import Run, load_run, new_run_folder
+from casebook.stack.named import NamedStack
 from casebook.terminal import progress
 
 POLL_SECONDS = 2.0

@@ -1,6 +1,5 @@
 """What a run stores. book/manual/runs.md describes the format; a later release must still read all of it."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
@@ -8,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AwareDatetime, BaseModel, Field, JsonValue, model_serializer, model_validator
 
 from casebook.cases import NAME_PATTERN, Case
+from casebook.runs.causes import FAILURES, Cause
+from casebook.runs.older import cause_from_reason
 from casebook.runs.surveyed import Surveyed
 from casebook.stack import Evidence
 from casebook.stack.activity import Activity
-from casebook.stack.link import LOST_LINK
 from casebook.worker.oracle import VERSION as ORACLE_VERSION
 
 # Only an emulated run has format 2, so that a release which would take it for a card's refuses it.
@@ -23,8 +23,6 @@ INCIDENTAL = {"timeout", "large_downloads", "allow_gpu_reset"}
 LEFT_TO_RESUME = "left_to_resume"
 
 Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
-# As `Outcome.reason` spells them. Every release has, so this holds for any stored run.
-_STOPPED_BY = re.compile(r"(?:^|[:;] |\()(crashed|timed out|error): ")
 DECIDED = ("reproduced", "clean")
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Label = Annotated[str, Field(max_length=200)]
@@ -77,6 +75,7 @@ class Finding(BaseModel):
     evidence: Evidence
     verdict: Verdict
     reason: str = Field(default="", max_length=4000)
+    cause: Cause | None = Field(default=None, description="Why it is inconclusive or skipped.")
     boundary: Boundary | None = None
     measurements: dict[str, JsonValue] = {}
     blames_stack: bool = Field(default=True, description="False where reproducing shows a caller's mistake.")
@@ -85,12 +84,17 @@ class Finding(BaseModel):
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: Any) -> Any:
-        return _without_null(dump(self), "operators", "survey")
+        fields = dump(self)
+        fields |= {} if "cause" in self.model_fields_set else {"cause": None}  # an older run is written as it was
+        return _without_null(fields, "cause", "operators", "survey")
 
     @model_validator(mode="after")
     def _has_reason(self) -> Self:
-        if self.verdict in ("inconclusive", "skipped") and not self.reason:
+        if self.verdict in DECIDED:
+            return self
+        if not self.reason:
             raise ValueError(f"a finding that is {self.verdict} needs a reason")
+        vars(self)["cause"] = self.cause or cause_from_reason(self.verdict, self.evidence, self.reason)
         return self
 
     @property
@@ -110,14 +114,8 @@ class Finding(BaseModel):
 
     @property
     def shows_fault(self) -> bool:
-        """A crash is the stack's fault, even if it is not the one that the case looks for."""
-        return self.tests_stack and (self.verdict == "reproduced" or self.stopped_by == "crashed")
-
-    @property
-    def stopped_by(self) -> str | None:
-        """The status of the probe that left a check on real hardware inconclusive, if it died, hung or raised."""
-        found = _STOPPED_BY.search(self.reason) if (self.evidence, self.verdict) == ("device", "inconclusive") else None
-        return found[1] if found else None
+        """Any failure is the stack's fault, even if it is not the one that the case looks for."""
+        return self.tests_stack and (self.verdict == "reproduced" or self.cause in FAILURES)
 
     @property
     def passed(self) -> bool:
@@ -252,7 +250,7 @@ class CaseRecord(BaseModel):
     @property
     def cut_short(self) -> bool:
         """Whether the notebook stopped or its link was lost, so that another try may say more."""
-        return bool(self.error) or any(LOST_LINK in finding.reason for finding in self.findings)
+        return bool(self.error) or any(finding.cause == "lost link" for finding in self.findings)
 
     @property
     def has_more(self) -> bool:

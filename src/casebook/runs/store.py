@@ -19,7 +19,6 @@ from pydantic import BaseModel, ValidationError
 from casebook.cases import first_complaint, read_text
 from casebook.problems import CasebookError
 from casebook.runs.records import (
-    DECIDED,
     FORMAT,
     CaseRecord,
     Finding,
@@ -59,15 +58,6 @@ class Run:
     @property
     def decided_nothing(self) -> bool:
         return len(self.undecided) == len(self.cases)
-
-    @property
-    def checked_nothing(self) -> bool:
-        """No work ran well on the stack. Away from AMD's GPUs, that is as asked if each case examined an artifact."""
-        real = [found for found in self.findings if found.evidence != "model"]
-        answered = [found for found in real if found.verdict in DECIDED or found.passed]
-        if any(found.evidence == self.stack.evidence for found in answered):
-            return bool(self.stack.emulator) and self.decided_nothing
-        return self.stack.vendor == "amd" or {found.case for found in answered} != self.cases.keys()
 
     @property
     def operators(self) -> Operators | None:

@@ -1,11 +1,11 @@
 """What a finding of the operator survey keeps: the state of each cell that was tried, and how to repeat a fault."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, Field
 
 Limit = Literal["small", "odd", "round", "2^16", "2^20", "2^24", "2^31", "2^32"]
-Failure = Literal["wrong", "crashed", "device error"]
+FailedState = Literal["wrong", "crashed", "device error"]
 Untried = Literal[
     "refused",
     "too slow",
@@ -18,7 +18,8 @@ Untried = Literal[
     "no time",
     "invalid",
 ]
-CellState = Literal["right", Failure, Untried]
+CellState = Literal["right", FailedState, Untried]
+FAILED_STATES: tuple[FailedState, ...] = get_args(FailedState)
 Word = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
 Size = Annotated[int, Field(ge=0, le=2**40)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
@@ -28,7 +29,7 @@ Text = Annotated[str, Field(max_length=600)]
 class Witness(BaseModel):
     """One failing call, as plain data. The book writes its script from this, and never keeps a run's own code."""
 
-    failure: Failure
+    failure: FailedState
     sizes: dict[Word, Size]
     axis: Word | Literal[""] = ""
     dtype: Literal["float32", "float16", "bfloat16"]

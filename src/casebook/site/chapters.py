@@ -15,7 +15,7 @@ import nbformat
 from casebook.cases import Case
 from casebook.cases.parameters import case_code, code_digest, declared_parameters, helpers_of
 from casebook.emulator.builds import DEFAULT_RELEASE, RELEASES
-from casebook.faults.reproducer import is_own_code
+from casebook.faults.reproducer import script_to_offer
 from casebook.figures.style import as_png
 from casebook.problems import CasebookError
 from casebook.project import ROOT
@@ -60,10 +60,10 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
 
     own_code = "\n".join(case_code(case))
     scripts = {
-        output.filename: render.store(f"downloads/{case.name}/{output.filename}", output.source)
+        output.filename: render.store(f"downloads/{case.name}/{output.filename}", script)
         for stored_cell in stored
         for output in stored_cell.outputs
-        if isinstance(output, Reproducer) and is_own_code(output, own_code)
+        if isinstance(output, Reproducer) and (script := script_to_offer(output, case, own_code))
     }
     downloads = {f"{case.name}.ipynb": render.store(f"downloads/{case.name}.ipynb", _blank(case, notebook)), **scripts}
     for path in _files_beside(case):

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 from casebook.figures.numbers import number_text, plain_numbers
 from casebook.runs.outputs import Picture
 from casebook.runs.records import Finding, StackFacts
-from casebook.survey.scripts import fault_files
+from casebook.survey.reproducer import fault_files
 
 
 def with_code_spans(text: str) -> Markup:

@@ -1,15 +1,23 @@
 """Takes a fault out of a stored survey: as files beside the run, or as a new chapter."""
 
 import json
-import re
 from pathlib import Path
 
+from casebook.faults.drafts import Draft, write_chapter
 from casebook.problems import CasebookError, did_you_mean
 from casebook.runs.publication import opened_run
 from casebook.runs.records import Finding
 from casebook.runs.store import LOCAL_RUNS, Run, load_runs, write_whole
 from casebook.survey.operators import BY_NAME
-from casebook.survey.scripts import TEMPLATES, confirmed_functions, fault_files, headline
+from casebook.survey.reproducer import fault_files, stored_fault
+
+_PROBE = """\
+def suspect({parameters}, dtype, layout, seed, device):
+    sizes = {{{sizes}}}
+    call, inputs = {call}, {inputs}
+    options = {{"backward": {backward}, "room": {room}, "seed": seed, "device": device, "pictures": True}}
+    verdict = check_call(call, inputs, sizes, "{axis}", dtype, layout, **options)
+    return {{"skip": verdict["summary"]}} if "untried" in verdict else verdict"""
 
 
 def write_fault_files(run: Run) -> list[Path]:
@@ -31,55 +39,47 @@ def chapter_of(name: str, check: str, path: Path | None) -> tuple[str, str]:
     if check not in faults:
         hint = did_you_mean(check, list(faults)) if faults else "Find some with: casebook run operator-survey"
         raise CasebookError(f'No survey in {path or LOCAL_RUNS} has the fault "{check}". {hint}')
-    return _rendered(name, *faults[check])
+    finding, run = faults[check]
+    if not (fault := stored_fault(finding, run.stack)):
+        raise CasebookError(f'The survey has changed since it found "{check}". Run it again.')
+    return write_chapter(_draft(name, finding), fault)
 
 
-def _rendered(name: str, finding: Finding, run: Run) -> tuple[str, str]:
-    if not (functions := confirmed_functions(finding)):
-        raise CasebookError(f'The survey has changed since it found "{finding.check}". Run it again.')
+def _draft(name: str, finding: Finding) -> Draft:
     assert finding.survey and finding.survey.fault
-    fault, operator, stack = finding.survey.fault, BY_NAME[finding.survey.operator], run.stack
-    witness, edge = fault.witness, finding.boundary
-    has_edge = edge and edge.axis == witness.axis and isinstance(edge.last_good, int)
-    good = int(edge.last_good or 0) if edge and has_edge else None
-    changes: dict[str, dict[str, int | str]] = (
-        {f"at most {good:,} along {witness.axis}": {witness.axis: good}} if good else {}
-    )
+    operator, witness, edge = BY_NAME[finding.survey.operator], finding.survey.fault.witness, finding.boundary
+    axis = witness.axis
+    good = edge.last_good if edge and edge.axis == axis and isinstance(edge.last_good, int) else None
+    changes: dict[str, dict[str, int | str]] = {f"at most {good:,} along {axis}": {axis: good}} if good else {}
     changes |= {dtype: {"dtype": dtype} for dtype in operator.dtypes if dtype != witness.dtype}
     changes |= {f"the {it} layout": {"layout": it} for it in operator.layouts[:2] if it != witness.layout}
-    if stack.emulator:
-        seen = f"Found by emulation, not yet confirmed on a card: {stack.label}."
-    else:
-        seen = f"Seen on {stack.label}, with torch {stack.packages.get('torch')}."
-        seen += " That is no ROCm result." * stack.is_control
-    libraries = {it.lower() for used in (finding.operators.on_amd.values() if finding.operators else []) for it in used}
-    context = {
-        "name": name,
-        "title": headline(finding),
-        "seen": " ".join(seen.split()),
-        "operator": operator,
-        "backward": finding.survey.backward,
-        "fault": fault,
-        "witness": witness,
-        "good": good,
-        "changes": changes,
-        "functions": _standing_alone(functions),
-        "stack": stack,
-        "libraries": sorted(libraries & {"hipblaslt", "rocblas", "miopen", "rocsolver"}),
-        "toml": lambda value: json.dumps(value, ensure_ascii=False),
-    }
-    return TEMPLATES.get_template("chapter.py.txt").render(context), TEMPLATES.get_template("chapter.toml").render(
-        context
+    probe = _PROBE.format(
+        parameters=", ".join(witness.sizes),
+        sizes=", ".join(f'"{size}": {size}' for size in witness.sizes),
+        call=json.dumps(operator.call),
+        inputs=json.dumps(operator.inputs),
+        backward=finding.survey.backward,
+        room=operator.room,
+        axis=axis,
     )
-
-
-def _standing_alone(functions: str) -> str:
-    """A notebook's own Python may lack torch, so each function imports it."""
-    head, _, body = functions.partition("\n\n\n")
-
-    def with_imports(function: re.Match[str]) -> str:
-        signature, rest = function[0].split("\n", 1)
-        needed = [line for line in head.splitlines() if re.search(rf"\b{line.split()[-1]}\.", rest)]
-        return "\n".join([signature, *(f"    {line}" for line in needed), *[""][: len(needed)], rest])
-
-    return re.sub(r"(?ms)^def .*?(?=^\S|\Z)", with_imports, body).rstrip()
+    signature = {"operators": finding.survey.fault.operators, "dtypes": [witness.dtype]}
+    return Draft(
+        name=name,
+        probe=probe,
+        method=[
+            "The probe makes that call. `check_call` compares its result with a short call in float64, on the CPU."
+        ],
+        imports=["from casebook.worker.survey.checking import check_call"],
+        sizes=witness.sizes,
+        settings={"dtype": witness.dtype, "layout": witness.layout, "seed": witness.seed},
+        choices={"dtype": operator.dtypes, "layout": operator.layouts},
+        axis=axis if good else None,
+        smallest=min(operator.axes[axis].thin, good) if good else 1,
+        last_good=good,
+        control={axis: good} if good else {"layout": "plain", "dtype": "float32"},
+        changes=changes,
+        symptom=f"`{operator.call}`: {witness.summary.rstrip('.')}.",
+        workaround=f"Keep {axis} at {good:,} or less." if good else "None is known.",
+        signature=signature | ({"last_good": good} if good else {}),
+        libraries=[it for used in finding.operators.on_amd.values() for it in used] if finding.operators else [],
+    )

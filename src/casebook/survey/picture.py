@@ -7,10 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from casebook.figures.style import BAD, GOOD, UNKNOWN, new_figure
-from casebook.runs.surveyed import Surveyed
+from casebook.runs.surveyed import FAILED_STATES, Surveyed
 from casebook.survey.cells import LIMITS
 from casebook.survey.operators import BY_NAME
-from casebook.survey.trying import FAILURES
 
 ALT = "A grid of operators by limits, for the forward and the backward pass. "
 _MARKS: dict[str, dict[str, Any]] = {
@@ -37,7 +36,7 @@ def marks_of(surveyed: Surveyed) -> dict[str, str]:
 def _mark(states: set[str]) -> str:
     if "wrong" in states:
         return "wrong"
-    if states & set(FAILURES):
+    if states & set(FAILED_STATES):
         return "crashes"
     if "behind a fault" in states:
         return "behind a fault"
@@ -48,9 +47,9 @@ def _mark(states: set[str]) -> str:
 
 def describe(passes: list[Surveyed]) -> str:
     passes = [it for it in passes if it.cells or it.unreached]
-    judged = [it for it in passes if it.cells.keys() & {"right", *FAILURES}]
-    calls = sum(len(cells) for it in judged for state, cells in it.cells.items() if state in ("right", *FAILURES))
-    failing = list(dict.fromkeys(it.operator for it in judged if it.cells.keys() & set(FAILURES)))
+    judged = [it for it in passes if it.cells.keys() & {"right", *FAILED_STATES}]
+    calls = sum(len(cells) for it in judged for state, cells in it.cells.items() if state in ("right", *FAILED_STATES))
+    failing = list(dict.fromkeys(it.operator for it in judged if it.cells.keys() & set(FAILED_STATES)))
     operators, asked = (len({it.operator for it in group}) for group in (judged, passes))
     found = f"Some fail in {', '.join(failing)}." if failing else "None fails."
     of_all = f" of the {asked}" if operators < asked else ""

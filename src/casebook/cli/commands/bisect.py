@@ -3,10 +3,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from casebook.cli.ending import finish
 from casebook.cli.options import AsJson, Assignments, Results, StacksFile
 
 if TYPE_CHECKING:
-    from casebook.gate.bisecting import Bisection
+    from casebook.gate.bisection import Bisection
 
 
 def command(
@@ -19,17 +20,12 @@ def command(
     """Find the first stack, in a file's order, on which a case changes. Exits 1 if that is a regression."""
     from casebook.cases import find_case
     from casebook.cases.parameters import assign_parameters
-    from casebook.gate.bisecting import bisect_case
-    from casebook.terminal import print_json
+    from casebook.gate.bisection import bisect_case
 
     case = find_case(name)
     parameters = assign_parameters([case], assignments or [])[case.name]
     found = bisect_case(case, parameters, stacks_file or Path("stacks.toml"), results)
-    if as_json:
-        print_json(found.as_json())
-    else:
-        _print(found)
-    raise typer.Exit(found.exit_status)
+    finish(found.ledger, found.as_json() if as_json else None, lambda: _print(found), "regression")
 
 
 def _print(found: "Bisection") -> None:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from casebook.cli.ending import finish
 from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown
 
 
@@ -20,11 +21,11 @@ def command(
     junit: Junit = None,
 ) -> None:
     """Say whether a script is as right, as fast and as small on a new stack. Exits 1 on a regression."""
-    from casebook.gate.accepting import read_acceptances
+    from casebook.gate.acceptances import read_acceptances
     from casebook.gate.reports import require_writable
     from casebook.gate.upgrade import check_upgrade
     from casebook.problems import CasebookError
-    from casebook.terminal import plain, print_json, progress
+    from casebook.terminal import plain
 
     if not 0 < timeout < 1e9:
         raise CasebookError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
@@ -32,11 +33,5 @@ def command(
     require_writable(markdown, junit)
     found = check_upgrade(script, arguments or [], old, new, device, timeout, allow_differences)
     found.accept(acceptances)
-    if as_json:
-        print_json(found.as_json())
-    else:
-        print(plain(found.as_text()))
-    for problem in found.problems:
-        progress(f"casebook: {problem}")
-    (report := found.as_report()).write(markdown, junit)
-    raise typer.Exit(report.exit_status)
+    found.as_report().write(markdown, junit)
+    finish(found.ledger, found.as_json() if as_json else None, lambda: print(plain(found.as_text())), "regression")

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from casebook.cli.ending import finish
 from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown
 
 if TYPE_CHECKING:
@@ -19,27 +20,20 @@ def command(
     junit: Junit = None,
 ) -> None:
     """Say what was fixed, what regressed and which edges moved. Exits 1 on a regression."""
-    from casebook.gate.accepting import read_acceptances
+    from casebook.gate.acceptances import read_acceptances
     from casebook.gate.comparison import compare
     from casebook.gate.reports import require_writable
     from casebook.runs.publication import opened_run
-    from casebook.terminal import print_json, progress
 
     require_writable(markdown, junit)
     with opened_run(old) as before, opened_run(new) as after:
         found = compare(before, after, read_acceptances(accept), allow_differences)
-    if as_json:
-        print_json(found.as_json())
-    else:
-        _print(found)
-    for problem in found.problems:
-        progress(f"casebook: {problem}")
-    (report := found.as_report()).write(markdown, junit)
-    raise typer.Exit(report.exit_status)
+    found.as_report().write(markdown, junit)
+    finish(found.ledger, found.as_json() if as_json else None, lambda: _print(found), "regression")
 
 
 def _print(found: "Comparison") -> None:
-    from casebook.gate.comparing import caveat, stack_differences
+    from casebook.gate.changes import caveat, stack_differences
     from casebook.terminal import plain, print_table
 
     print(plain(f"Old: {found.old.label}\nNew: {found.new.label}"))
@@ -48,7 +42,7 @@ def _print(found: "Comparison") -> None:
     if differences := stack_differences(found.old, found.new):
         rows = [[name, *(value or "none" for value in values)] for name, values in differences.items()]
         print_table(["the stacks differ in", "old", "new"], rows)
-    if shown := [change for status, group in found.groups.items() if status != "unchanged" for change in group]:
+    if shown := [it for group in found.groups.values() for it in group if it.status != "unchanged" or it.on_both]:
         rows = [
             ["accepted" if it in found.accepted else it.status.replace("_", " "), it.case, it.check, it.detail]
             for it in shown

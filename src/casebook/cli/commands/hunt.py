@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from casebook.cli.ending import finish
 from casebook.cli.options import AsJson, Emulate, Python, Rocm
 
 # The options of `python` and `torchrun` come through among the words.
@@ -38,12 +39,14 @@ def command(
     """Find the operator that goes wrong in a script, its edge and a reproducer."""
     import sys
 
-    from casebook.hunt.hunting import hunt
+    from casebook.hunt.pipeline import hunt
+    from casebook.hunt.summary import summary
+    from casebook.hunt.watch.command import read_command
+    from casebook.hunt.watch.gaps import coverage
     from casebook.problems import CasebookError
-    from casebook.runner.stacks_file import NamedStack
     from casebook.stack.activated import activated_python
-    from casebook.terminal import plain, print_json, progress
-    from casebook.watching.launch import read_command
+    from casebook.stack.named import NamedStack
+    from casebook.terminal import plain
 
     if timeout is not None and not 0 < timeout < 1e9:
         raise CasebookError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
@@ -53,10 +56,5 @@ def command(
         python = activated_python()
     stack = NamedStack(name=None, python=python, device=device, emulate=emulate, rocm=rocm).checked()
     result = hunt(program, stack, out, timeout, sys.stderr if as_json else sys.stdout)
-    if as_json:
-        print_json(result.as_json())
-    elif text := result.as_text():
-        print(plain(text))
-    if result.problem:
-        progress(f"casebook: {result.problem}")
-    raise typer.Exit(result.exit_status)
+    document, extent = result.as_json() if as_json else None, coverage(result.watched.tally)
+    finish(result.ledger, document, lambda: print(plain(summary(result))), extent=extent)

@@ -16,7 +16,6 @@ def command(
 ) -> None:
     """Start a case: notebooks/NAME.py and its facts, ready to run."""
     import re
-    from importlib.resources import files
 
     from casebook.cases import NAME_PATTERN, all_cases
     from casebook.problems import CasebookError
@@ -33,9 +32,9 @@ def command(
     elif run:
         raise CasebookError('--run says where a finding is. Name that too, as in --finding "mm forward".')
     else:
-        templates = files("casebook.cases") / "templates"
-        source = (templates / "new-case.py.txt").read_text().replace('"NAME"', f'"{name}"')
-        declared = (templates / "new-case.toml").read_text()
+        from casebook.faults.drafts import blank_draft, write_chapter
+
+        source, declared = write_chapter(blank_draft(name), None)
     notebook.parent.mkdir(exist_ok=True)
     notebook.write_text(source, encoding="utf-8")
     facts.write_text(declared, encoding="utf-8")

@@ -69,7 +69,11 @@ def run_reproducer(files: dict[str, bytes], device: str) -> Printed:
         for name, content in files.items():
             with open(os.path.join(folder, name), "wb") as file:
                 file.write(content)
-        sys.argv = [os.path.join(folder, next(iter(files))), device]
+        sys.argv = [
+            os.path.join(folder, next(iter(files))),
+            device,
+            "--allow-gpu-reset",
+        ]  # the fault has struck already
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
             status = 0

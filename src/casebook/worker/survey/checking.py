@@ -9,7 +9,6 @@ from typing import Any
 
 from casebook.worker.emulators import is_unsupported, own_emulator
 from casebook.worker.errors import FAULTY_KINDS, classify_exception, spell_error
-from casebook.worker.link.bootstrap import run_source
 from casebook.worker.oracle import UNWRITTEN
 from casebook.worker.probe import report
 from casebook.worker.survey.long_result import Mismatch, bounds_for, first_mismatch, long_shape, pictures_near
@@ -197,9 +196,3 @@ def operators_beneath(call: str, inputs: str, sizes: dict[str, int], dtype: str,
     with Noting():
         attempt.backward() if backward else attempt.forward()
     return {"operators": sorted(seen)}
-
-
-def run_reproducer(functions: str, device: str) -> Any:
-    scope: dict[str, Any] = {"__name__": "reproducer"}
-    run_source(functions, "<reproducer>", scope)
-    return scope["reproduce"](device)

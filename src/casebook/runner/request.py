@@ -1,0 +1,62 @@
+"""What `casebook run` was asked for, checked and turned into stacks and plans."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from casebook.cases import all_cases, find_case
+from casebook.cases.parameters import assign_parameters, sweep_points
+from casebook.problems import CasebookError
+from casebook.runner.plans import Plan
+from casebook.runner.stacks_file import read_stacks
+from casebook.stack.activated import activated_python
+from casebook.stack.named import NamedStack
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """The command's arguments."""
+
+    names: list[str] = field(default_factory=list)
+    assignments: list[str] = field(default_factory=list)
+    sweeps: list[str] = field(default_factory=list)
+    results: Path = Path("runs")
+    device: str | None = None
+    python: str | None = None
+    emulate: str | None = None
+    rocm: str | None = None
+    stacks_file: Path | None = None
+    only: list[str] = field(default_factory=list)
+    declared_only: bool = False
+    resume: bool = False
+    slurm: bool = False
+
+    def resolve(self) -> tuple[list[NamedStack], list[Plan]]:
+        """The stacks, and a plan for each point of the sweep. Raises CasebookError for bad input."""
+        if self.sweeps and not self.names:
+            raise CasebookError("--sweep needs a case, as in: casebook run mlp-large-batch --sweep width=960,1920")
+        cases = list({case.name: case for case in map(find_case, self.names)}.values()) or all_cases()
+        surveys = () if self.names else tuple(case.name for case in cases if case.kind == "survey")
+        named, device, python, plans = bool(self.names) and not self.declared_only, self.device, self.python, []
+        for point in sweep_points(self.sweeps, self.assignments):
+            parameters = assign_parameters(cases, [*self.assignments, *point])
+            for chosen in parameters.values():  # the same two things, spelled as parameters
+                device, python = chosen.pop("device", device), chosen.pop("python", None) or python
+            plans.append(Plan(cases, parameters, self.results, self.resume, named, point=point, waiting=surveys))
+        stacks = [it.model_copy(update={"device": device or it.device}).checked() for it in self._stacks(python)]
+        for name in {name for stack in stacks for name in stack.cases} - {case.name for case in cases}:
+            find_case(name)
+        return stacks, plans
+
+    def _stacks(self, python: str | None) -> list[NamedStack]:
+        if not self.stacks_file:
+            if self.only:
+                raise CasebookError("--only picks from a stacks file. Add --stacks FILE.")
+            python = activated_python() if python is None and self.emulate is None else python
+            return [NamedStack(name=None, python=python, emulate=self.emulate, rocm=self.rocm)]
+        if python:
+            raise CasebookError("--python and --stacks both name the stack. Give one of them.")
+        if self.emulate is not None or self.rocm is not None:
+            raise CasebookError(
+                "--stacks names the stacks, so --emulate and --rocm go into its file, as emulate and rocm."
+            )
+        return read_stacks(self.stacks_file, self.only)

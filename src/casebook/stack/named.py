@@ -1,0 +1,55 @@
+"""A stack as a command line or a stacks file names it."""
+
+import hashlib
+import sys
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from casebook.problems import CasebookError
+
+
+class NamedStack(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str | None = Field(pattern=r"^[a-z0-9][a-z0-9-]{0,63}$")  # None for the stack of a plain `casebook run`
+    python: str | None = None
+    device: str = "auto"
+    emulate: str | None = None  # a target
+    rocm: str | None = None  # what the emulator runs: a release or a path
+    cases: list[str] = []  # empty: all that were asked for
+    slurm: dict[str, str | int | bool] = {}
+
+    def checked(self) -> Self:
+        """Raises CasebookError if its keys, or the flags that they came from, contradict each other."""
+        where, flag = (f"Stack {self.name}: ", "") if self.name else ("", "--")
+        if self.emulate is None:
+            if self.rocm is not None:
+                raise CasebookError(f"{where}{flag}rocm picks what the emulator runs, so it needs {flag}emulate GFX.")
+        elif self.python is not None:
+            raise CasebookError(f"{where}{flag}emulate and {flag}python both name the stack. Give one of them.")
+        elif self.device == "cpu":
+            raise CasebookError(f"{where}{flag}emulate runs AMD's kernels, and {flag}device cpu a control. Give one.")
+        return self
+
+    @property
+    def flags(self) -> list[str]:
+        """How a command line names its Python."""
+        given = {"--python": self.python, "--emulate": self.emulate, "--rocm": self.rocm}
+        return [word for flag, value in given.items() if value for word in (flag, value)]
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest, since a command may name a host."""
+        return hashlib.sha256(repr((self.python or sys.executable, self.emulate, self.rocm)).encode()).hexdigest()[:16]
+
+    def prepared_python(self, libraries: Iterable[str]) -> str | None:
+        """The command that starts its Python. An emulated stack first fetches these libraries."""
+        if self.emulate is None:
+            return self.python
+        from casebook.emulator.launcher import prepare, python_command
+
+        command = python_command(self.emulate, self.rocm)
+        prepare(self.emulate, self.rocm, sorted(set(libraries)))
+        return command
