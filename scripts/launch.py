@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -140,7 +141,7 @@ def run_emulated(command: list[str], output: TextIO | None) -> None:
     if status == 1:
         say("That fault is the emulated card's, as expected. It says nothing of this machine.")
     elif status:
-        say("The emulator decided nothing here, for the reason above. The book shows its published runs in its place.")
+        say("The emulator could not decide every case, for the reasons above. The book has its published runs too.")
 
 
 def run(arguments: list[str]) -> int:
@@ -167,14 +168,21 @@ def run(arguments: list[str]) -> int:
     say("Running the cases")
     command = [*casebook, "run", *arguments, "--results", str(results)]
     status = subprocess.run(command).returncode
-    if "--help" in arguments or (status not in (0, 1) and before == set(results.glob("*/cases/*.json"))):
+    written = {case.parents[1] for case in set(results.glob("*/cases/*.json")) - before}
+    if "--help" in arguments or (status not in (0, 1) and not written):
         return status
+    stacks = [json.loads((folder / "run.json").read_bytes())["stack"] for folder in written]
+    was_emulated = given.emulate or (stacks and all("emulator" in stack for stack in stacks))
     output = sys.stderr if "--json" in arguments else None  # standard output holds one document
     if vendor == "cpu" and own_stack and not chose and status != 130:
         run_emulated(command, output)
     say("Building the book")
     chosen = ["--results", str(results)] if given.results else []
-    return subprocess.run([*casebook, "build", *chosen], cwd=ROOT, stdout=output).returncode or status
+    if failure := subprocess.run([*casebook, "build", *chosen], cwd=ROOT, stdout=output).returncode:
+        return failure
+    if status == 2:
+        say("The book is built, but the run could not tell whether the stack is sound. The reasons are above.")
+    return status if status == 130 or (status == 1 and not was_emulated) else 0
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Which commands scripts/run gives, and what it makes of their statuses."""
 
 import importlib.util
+import json
 import os
 from types import SimpleNamespace
 
@@ -46,6 +47,19 @@ def test_with_no_gpu_it_emulates_and_builds_whatever_the_emulator_finds(launch, 
     assert launch("-p", "width=1280", emulated=status) == (0, ["plain", "emulated", "build"])
 
 
+@pytest.mark.parametrize(
+    ("stack", "status", "expected"), [({}, 2, 0), ({}, 1, 1), ({"emulator": {}}, 1, 0), ({}, 130, 130)]
+)
+def test_a_built_book_is_a_success_unless_the_users_hardware_is_at_fault(launch, tmp_path, stack, status, expected):
+    class StoresARun(list):
+        def append(self, command):
+            (tmp_path / "run/cases").mkdir(parents=True, exist_ok=True)
+            (tmp_path / "run/cases/one.json").touch()
+            (tmp_path / "run/run.json").write_text(json.dumps({"stack": stack}))
+
+    assert launch("--python", "x", commands=StoresARun(), plain=status) == (expected, ["plain", "build"])
+
+
 def test_a_fault_of_the_users_own_machine_still_counts(launch):
     assert launch(plain=1, emulated=1)[0] == 1
 
@@ -58,7 +72,7 @@ def test_a_chosen_stack_is_the_only_one(launch, arguments):
 @pytest.mark.parametrize("vendor", ["amd", "nvidia"])
 def test_a_gpu_is_tested_itself_unless_the_emulator_is_asked_for(launch, vendor):
     assert launch(vendor=vendor) == (0, ["plain", "build"])
-    assert launch("--emulate", "gfx1100", vendor=vendor, emulated=1) == (1, ["emulated", "build"])
+    assert launch("--emulate", "gfx1100", vendor=vendor, emulated=1) == (0, ["emulated", "build"])
 
 
 @pytest.mark.parametrize(("present", "installed"), [("gfx1036 gfx1201", "gfx1201"), ("gfx1151", "gfx1151")])

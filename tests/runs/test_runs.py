@@ -21,6 +21,7 @@ from casebook.runs.store import load_run, load_runs, save_case
 from casebook.runs.surveyed import Surveyed
 from casebook.search import first_change
 from casebook.site.renderer import Renderer
+from casebook.site.tables import Tables
 
 # Never regenerate this run: it stands for all that users have stored in format 1.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1-run"
