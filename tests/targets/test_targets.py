@@ -194,7 +194,7 @@ def test_a_split_library_has_the_targets_of_the_kpacks_beside_it(tmp_path):
     assert missing(root, "gfx1030") == [".kpack/blas_gfx*.kpack", "lib/librocblas.so"]
     packed = scan(write(tmp_path, {"host.whl": wheel(host)}) / "host.whl")
     assert packed.missing("gfx1100") == []
-    assert "blas_@GFXARCH@.kpack" in packed.files[0].note
+    assert packed.undecided("gfx1100") == [packed.files[0].path]
 
 
 def test_bundles_behind_a_more_specific_kpack_are_named(casebook, tmp_path):
@@ -207,14 +207,32 @@ def test_bundles_behind_a_more_specific_kpack_are_named(casebook, tmp_path):
     inventory = scan(write(tmp_path, files))
     assert [len(inventory.partial(gpu)) for gpu in ("gfx90a:xnack-", "gfx90a", "gfx90a:xnack+")] == [1, 1, 0]
     done = casebook("targets", tmp_path, "--need", "gfx90a:sramecc+:xnack-")
-    assert done.returncode == 0 and "lacks 1 of 2 bundles" in done.stdout
+    assert done.returncode == 2
+    assert inventory.undecided("gfx90a:xnack-") == [str(tmp_path / "hip.so")]
+
+
+def test_code_that_needs_xnack_serves_only_a_gpu_that_is_said_to_have_it(casebook, tmp_path):
+    write(tmp_path, {"a.so": library(bundle("gfx90a:xnack+"))})
+    needs = ["gfx90a:xnack+", "gfx90a:xnack-", "gfx90a"]
+    assert [casebook("targets", tmp_path, "--need", gpu).returncode for gpu in needs] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("variable", "targets"), [("ROCM_KPACK_PATH", ["gfx942"]), ("ROCM_KPACK_PATH_PREFIX", ["gfx942", "gfx1100"])]
+)
+def test_the_loaders_variables_are_followed(tmp_path, monkeypatch, variable, targets):
+    reference = {"kpack_search_paths": ["near.kpack"], "kernel_name": "a.so"}
+    files = {"lib/a.so": elf({".rocm_kpack_ref": msgpack.packb(reference)})}
+    write(tmp_path, files | {"lib/near.kpack": kpack({"a.so#0": ["gfx1100"]}), "far": kpack({"a.so#0": ["gfx942"]})})
+    monkeypatch.setenv(variable, str(tmp_path / "far"))
+    assert found(tmp_path / "lib/a.so") == {"a.so": targets}
 
 
 def test_an_install_is_healthy_without_a_library_that_is_not_made_for_the_gpu(casebook, tmp_path):
     indexes = [("rocblas", "gfx1201"), ("rocblas", "gfx950"), ("hipsparselt", "gfx942")]
     root = write(tmp_path, {f"{name}/library/TensileLibrary_lazy_{gpu}.dat": b"x" for name, gpu in indexes})
     done = casebook("targets", root, "--need", "gfx1201")
-    assert done.returncode == 0 and "Not counted" in done.stdout
+    assert done.returncode == 0 and scan(root).not_offered("gfx1201") == [str(root / "hipsparselt/library")]
     assert missing(root, "gfx950") == ["hipsparselt/library"]
     assert scan(root / "hipsparselt").missing("gfx1201")
 

@@ -80,6 +80,23 @@ class Inventory:
         libraries = (file for file in self.files if file.kind.endswith("library"))
         return [file for file in libraries if 0 < file.bundles_for(gpu) < file.bundles or file.hidden_bundles(gpu)]
 
+    def needing_xnack(self, gpu: str) -> list[str]:
+        """The groups whose only code for `gpu` needs a setting that it leaves open, and that is off by default."""
+        usable = {
+            name: [target for file in files for target in file.targets if runs_on(target, gpu)]
+            for name, files in self.groups().items()
+        }
+        return [
+            name
+            for name, codes in usable.items()
+            if codes and "xnack" not in gpu and all("xnack+" in it for it in codes)
+        ]
+
+    def undecided(self, gpu: str) -> list[str]:
+        """The groups of which the files alone cannot say whether they serve `gpu`."""
+        open_files = [file for file in self.files if file.code_elsewhere or file.hidden_bundles(gpu)]
+        return sorted({*(file.group for file in open_files), *self.needing_xnack(gpu)})
+
 
 def _serves(files: list[GpuFile], gpu: str) -> bool:
     if any(file.code_elsewhere for file in files):

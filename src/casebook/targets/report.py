@@ -24,6 +24,7 @@ def as_json(inventory: Inventory, gpus: list[str]) -> dict[str, Any]:
         "missing": sorted({path for gpu in gpus for path in inventory.missing(gpu)}),
         "not_offered": sorted({path for gpu in gpus for path in inventory.not_offered(gpu)}),
         "partial": sorted({file.path for gpu in gpus for file in inventory.partial(gpu)}),
+        "undecided": sorted({name for gpu in gpus for name in inventory.undecided(gpu)}),
         "unreadable": [{"path": file.path, "reason": file.reason} for file in inventory.unreadable],
     }
 
@@ -69,10 +70,8 @@ def _answer(inventory: Inventory, gpu: str) -> Iterator[str]:
         if hidden := file.hidden_bundles(gpu):
             yield f"The first kpack for {gpu} lacks {hidden} of {file.bundles} bundles of {file.path}"
             yield "    ROCm 7.14 looks in no other, and fails with hipErrorInvalidImage when one of them is called."
-    for name, files in groups.items():
-        usable = [target for target in _targets(files) if runs_on(target, gpu)]
-        if usable and "xnack" not in gpu and all("xnack+" in target for target in usable):
-            yield f"Runs only with XNACK on (HSA_XNACK=1): {name}"
+    for name in inventory.needing_xnack(gpu):
+        yield f"Runs only with XNACK on (HSA_XNACK=1), so ask for {gpu}:xnack+ if it is: {name}"
 
 
 def _targets(files: list[GpuFile]) -> list[str]:

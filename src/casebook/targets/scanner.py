@@ -139,14 +139,16 @@ class _Scanner:
         return folder + re.sub(r"gfx\d[0-9a-zX]*(-\d)?(-generic)?([-:_](sramecc|xnack)[+-])*", "gfx*", name)
 
     def _split_library(self, path: str, reference: kpack.Reference, on_disk: bool) -> GpuFile:
-        wanted = ", ".join(reference.archives)
+        # As HIP's loader does, the first variable replaces the library's own list, and the second goes ahead of it.
+        archives = _paths_in("ROCM_KPACK_PATH") or [*_paths_in("ROCM_KPACK_PATH_PREFIX"), *reference.archives]
+        wanted = ", ".join(archives)
         if not on_disk:
             note = f"its GPU code is in {wanted}; install or unpack it to check that"
             return GpuFile(path, "split library", Counter(), path, note, code_elsewhere=True)
         units: dict[str, frozenset[str]] = {}
         claimed: frozenset[str] = frozenset()
         folder = os.path.dirname(os.path.realpath(path))
-        for pattern in reference.archives:
+        for pattern in archives:
             for archive in glob.glob(glob.escape(os.path.join(folder, pattern)).replace(kpack.ANY_GPU, "*")):
                 for unit, targets in self._kpack(os.path.realpath(archive)).items():
                     claimed |= targets
@@ -165,3 +167,7 @@ class _Scanner:
                 except (Damaged, OSError):
                     pass  # HIP skips such an archive too, so the library lacks that GPU.
         return self._kpacks[path]
+
+
+def _paths_in(variable: str) -> list[str]:
+    return [os.path.abspath(path) for path in os.environ.get(variable, "").split(os.pathsep) if path]

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from casebook.cli.options import AsJson
+from casebook.problems import CasebookError
 from casebook.terminal import print_json
 
 
@@ -30,12 +31,10 @@ def command(
         print("\n".join(map(_printable, report.as_lines(inventory, gpus))))
     if nothing_read:
         raise typer.Exit(2)
-    if gpus and not inventory.unreadable and all(file.code_elsewhere for file in inventory.files):
-        typer.echo(
-            "casebook: There is no GPU code here to check, so this does not show that your GPU is served.", err=True
-        )
-        raise typer.Exit(2)
-    raise typer.Exit(1 if inventory.unreadable or any(inventory.missing(gpu) for gpu in gpus) else 0)
+    if inventory.unreadable or any(map(inventory.missing, gpus)):
+        raise typer.Exit(1)
+    if gpus and (not inventory.files or any(map(inventory.undecided, gpus))):
+        raise CasebookError("These files do not show whether your GPU is served.")
 
 
 def _printable(line: str) -> str:
