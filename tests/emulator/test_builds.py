@@ -7,6 +7,7 @@ import platform
 import subprocess
 import tarfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -183,6 +184,8 @@ def test_the_thorough_check_finds_the_rest_and_doubts_all_that_had_begun(server,
     server.files = {IN_POOL: TINY}
     part.unpack()
     (compiled := part.root.with_name("compiled-1")).mkdir()
+    assert damage() == ""
+    time.sleep(0.02)  # a file system's clock ticks slowly
     alter_unseen(part.root / "usr/lib/a.so.1")
     assert not part.missing()
     assert "usr/lib/a.so.1" in damage() and not compiled.exists()

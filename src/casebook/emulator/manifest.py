@@ -8,7 +8,6 @@ import os
 import stat
 import zlib
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,14 +34,29 @@ def first_damage(manifest: Path, root: Path, thorough: bool = False) -> str | No
 
     A file whose size and time are as recorded is read only if `thorough`.
     """
-    try:
-        records = json.loads(gzip.decompress(manifest.read_bytes()))
-    except (OSError, EOFError, ValueError, zlib.error):
+    if (records := _read(manifest)) is None:
         return None
-    for name, fields in records.items():
-        if problem := _problem(os.path.join(root, name), FileRecord(*fields), thorough):
+    for name, record in records.items():
+        if problem := _problem(os.path.join(root, name), record, thorough):
             return f"{name} {problem}"
     return ""
+
+
+def last_writes(manifest: Path, root: Path) -> str:
+    """A digest that changes whenever one of the files is written or replaced, even with its size and time kept."""
+    digest = hashlib.sha256()
+    for name in _read(manifest) or ():
+        with contextlib.suppress(OSError):
+            status = os.lstat(os.path.join(root, name))
+            digest.update(f"{status.st_ino} {status.st_ctime_ns} ".encode())
+    return digest.hexdigest()
+
+
+def _read(manifest: Path) -> dict[str, FileRecord] | None:
+    try:
+        return {name: FileRecord(*it) for name, it in json.loads(gzip.decompress(manifest.read_bytes())).items()}
+    except (OSError, EOFError, ValueError, zlib.error):
+        return None
 
 
 def _problem(path: str, record: FileRecord, thorough: bool) -> str:
@@ -66,10 +80,7 @@ def _kind(status: os.stat_result) -> int:
 
 
 def _contents(path: str, status: os.stat_result) -> str:
-    return os.readlink(path) if stat.S_ISLNK(status.st_mode) else _digest(path, (status.st_ino, status.st_ctime_ns))
-
-
-@cache
-def _digest(path: str, version: tuple[int, int]) -> str:
+    if stat.S_ISLNK(status.st_mode):
+        return os.readlink(path)
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

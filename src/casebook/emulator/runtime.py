@@ -102,10 +102,14 @@ class Runtime:
         def call(*arguments: Any) -> Any:
             try:
                 return callback(*arguments)
-            except (UnknownFormat, UnknownLaunch) as error:
+            except UnknownLaunch as error:
                 self.errors.append(self._activity.lacks(str(error)))
             except Exception as error:  # the emulator's own mistake must not pass for the library's
-                self.errors.append(self._activity.lacks(f"a way past its own error ({type(error).__name__}: {error})"))
+                from casebook.emulator.integrity import damage
+
+                lack = f"a way past its own error ({type(error).__name__}: {error})"
+                lack = str(error) if isinstance(error, UnknownFormat) else lack
+                self.errors.append(self._activity.lacks(f"sound files: {found}" if (found := damage()) else lack))
                 self.errors[-1].__cause__ = error
             except BaseException as error:
                 self.errors.append(error)
