@@ -9,16 +9,15 @@ from typing import Any, Callable
 
 import torch
 
-from casebook.worker.oracle.call import Call, Outputs, before_running, cast_to, main_type
+from casebook.worker.oracle.call import Call, Outputs, before_running, cast_to, main_type, wait_for_gpu
 from casebook.worker.oracle.clean_process import judge_cleanly
-from casebook.worker.oracle.judgement import FAULTS, Judgement, Uncheckable
+from casebook.worker.oracle.judgement import NOT_FINITE, Judgement, Uncheckable, judgement
 from casebook.worker.torch_internals import unobserved
 
 # So few values may all be right by chance, as when a dropped row should have been zero anyway.
 _FEW_VALUES = 4096
 _SEEDS_FOR_FEW = 6
 _MOST_ASTRAY = 0.01
-_NOT_FINITE = 1e30  # as a verdict's worst ratio
 
 
 def check_operator(
@@ -56,14 +55,13 @@ def check_operator(
                     before = before_running(call)
             with torch.inference_mode() if inference else contextlib.nullcontext():
                 outputs = call.run()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            wait_for_gpu()
             verdict = (
                 _verdict_on_cast(asked, before, outputs, pictures) if cast else judge_cleanly(before, outputs, pictures)
             )
         except Uncheckable as reason:
             return {"skip": f"it ran, but {reason}"}
-        verdicts.append({**verdict, "ok": verdict["kind"] not in FAULTS, "seed": this_seed})
+        verdicts.append({**verdict, "seed": this_seed})
         deadline = min(deadline, time.monotonic() + seconds)  # from now, as a first call also loads its kernels
         _spoil(outputs)
         if not same_seed:
@@ -82,9 +80,9 @@ def _verdict_on_cast(asked: Call, ran: Call, outputs: Outputs, pictures: bool) -
     for_asked = judge_cleanly(asked, outputs, pictures)
     if torch.finfo(main_type(ran)).bits > torch.finfo(main_type(asked)).bits:
         return for_asked
-    if for_asked["astray"] > _MOST_ASTRAY or for_asked["worst_ratio"] >= _NOT_FINITE:
+    if for_asked["astray"] > _MOST_ASTRAY or for_asked["worst_ratio"] >= NOT_FINITE:
         summary = f"{for_asked['astray']:.0%} of the values are far from the answer for the inputs before the cast"
-        return {**for_asked, "kind": "wrong result", "summary": summary}
+        return {**for_asked, **judgement("wrong result", summary, for_asked["worst_ratio"])}
     return judge_cleanly(ran, outputs, pictures)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from casebook.worker.oracle.call import Call, resolve, tensors_in
-from casebook.worker.oracle.families import ATTENTION, PRODUCTS
+from casebook.worker.oracle.families import ATTENTION, PRODUCTS_OF_TWO_MATRICES
 
 _ELEMENTWISE = re.compile(
     r"_foreach_(?!norm|max$|powsum)\w+|copy|_to_copy|clone|fill|zero|masked_fill|where|(zeros|ones|full)_like"
@@ -400,7 +400,7 @@ def _equal_sizes(call: Call, axes: Axes) -> None:
 
 
 _RULES: list[tuple[str, Callable[[Call, Axes], None]]] = [
-    (PRODUCTS, _product),
+    (PRODUCTS_OF_TWO_MATRICES, _product),
     ("linear", _linear),
     (r"_?convolution(_backward)?|conv(_transpose)?\dd", _convolution),
     (r"_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?(_backward)?|_?upsample_[a-z_]+\dd(_aa)?", _pooling),

@@ -14,13 +14,12 @@ import torch
 
 from casebook.worker.oracle.families import STATISTICS, family_of
 from casebook.worker.oracle.judgement import Uncheckable
+from casebook.worker.torch_internals import schema_of
 
 Outputs = Dict[str, Any]  # tensors, each under the expression that names it, such as "result[0]"
 # Batch norm updates these, though its schema does not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
-
-_CPU = torch.device("cpu")
-
+CPU = torch.device("cpu")
 _ALIGNMENT = 64  # elements; kernels choose by it
 
 
@@ -108,14 +107,20 @@ def resolve(name: str) -> Any:
 @functools.lru_cache(maxsize=None)
 def _parameters(name: str) -> list[Any]:
     if name.startswith("aten."):
-        return list(resolve(name)._schema.arguments)
+        return list(schema_of(resolve(name)).arguments)
     if family_of(name) in ("batch_norm", "group_norm", "embedding", "instance_norm") and ".functional." in name:
         return []  # these functions order their arguments unlike their operators
-    packet = getattr(torch.ops.aten, family_of(name), None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    schemas = [op._schema for op in overloads if not op._schema.is_mutable and "Tensor" in str(op._schema)]
+    schemas = [schema for schema in schemas_of(family_of(name)) if not schema.is_mutable and "Tensor" in str(schema)]
     schemas = [schema for schema in schemas if "Dimname" not in str(schema) and "str " not in str(schema)] or schemas
     return list(max(schemas, key=lambda schema: len(schema.arguments)).arguments) if schemas else []
+
+
+def schemas_of(family: str) -> list[Any]:
+    """The schema of each overload of an ATen operator, or none if ATen has no such name."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        packet = getattr(torch.ops.aten, family)
+        return [schema_of(getattr(packet, overload)) for overload in packet.overloads()]
+    return []
 
 
 def main_type(call: Call) -> Any:
@@ -142,14 +147,14 @@ def cast_to(call: Call, dtype: Any) -> Call:
 
 def before_running(call: Call) -> Call:
     """The call with copies of whatever it is about to overwrite."""
-    targets = {_storage(tensor) for name in call.written for tensor in tensors_in(call.arguments[name])}
+    targets = {_memory_of(tensor) for name in call.written for tensor in tensors_in(call.arguments[name])}
 
     def keep(_: str, tensor: Any) -> Any:
-        if _storage(tensor) not in targets:
+        if _memory_of(tensor) not in targets:
             return tensor
         size = tensor.numel() * tensor.element_size()
         if size > 2**26 and size * 4 > free_bytes(tensor.device):
-            if size * 2 > free_bytes(_CPU):
+            if size * 2 > free_bytes(CPU):
                 raise Uncheckable("there is no memory for a copy of what it overwrites", "no memory")
             return tensor.detach().to("cpu", copy=True)
         return tensor.detach().clone().to(tensor.device)  # on the emulator, an unobserved copy is the CPU's
@@ -157,7 +162,7 @@ def before_running(call: Call) -> Call:
     return call.map(keep) if targets else call
 
 
-def _storage(tensor: Any) -> int:
+def _memory_of(tensor: Any) -> int:
     return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
 
 
@@ -170,6 +175,16 @@ def free_bytes(device: Any) -> float:
     return 2.0**32 if os.name == "nt" else 2.0**33
 
 
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording calls, which then must not be waited for."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def own_random_numbers() -> Any:
     return torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
 
@@ -179,18 +194,19 @@ def strided_copies(values: Sequence[Any], copy: Callable[[Any], Any] = torch.clo
     sharing: dict[Any, list[int]] = {}
     for index, value in enumerate(values):
         if isinstance(value, torch.Tensor):
-            start = value.data_ptr() - value.storage_offset() * value.element_size() if value.numel() else -index
+            start = _memory_of(value) if value.numel() else -index
             sharing.setdefault((start, value.dtype, value.device), []).append(index)
     copies = list(values)
     for indices in sharing.values():
         tensors = [values[index].detach() for index in indices]
         first = min(tensor.storage_offset() for tensor in tensors) // _ALIGNMENT * _ALIGNMENT
-        length = max(map(_end, tensors)) - first if tensors[0].numel() else 0
+        length = max(map(reach_of, tensors)) - first if tensors[0].numel() else 0
         memory = copy(tensors[0].as_strided([length], [1], first))
         for index, tensor in zip(indices, tensors):
             copies[index] = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - first).detach()
     return copies
 
 
-def _end(tensor: Any) -> int:
+def reach_of(tensor: Any) -> int:
+    """How many elements of its memory lie up to its last one."""
     return int(tensor.storage_offset() + 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride())))

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import os
 import socket
+import socketserver
 import subprocess
 import sys
 import time
@@ -18,10 +19,10 @@ import torch
 
 from casebook.worker.link import wire
 from casebook.worker.link.bootstrap import line_running
-from casebook.worker.oracle.call import Call, Outputs
+from casebook.worker.oracle.call import Call, Outputs, reach_of
 from casebook.worker.oracle.judgement import Judgement, Uncheckable
 from casebook.worker.oracle.operator_judge import judge_call
-from casebook.worker.oracle.quick_look import is_worth_screening, pieces_to_judge
+from casebook.worker.oracle.quick_look import judge_at_a_glance
 from casebook.worker.oracle.replacements import is_torch_altered
 from casebook.worker.oracle.rounding import Rounding, roundings_for
 from casebook.worker.torch_internals import unobserved
@@ -36,13 +37,13 @@ class _Connection(NamedTuple):
 
 
 def judge_cleanly(call: Call, outputs: Outputs, pictures: bool = False) -> Judgement:
-    """Raises Uncheckable, with the reason."""
+    """Judge a call where no replaced function or kernel can touch its reference. Raises Uncheckable."""
     with unobserved():
         if not is_torch_altered():
             return _judge(call, outputs, pictures)
         args, kwargs = call.split_arguments()
-        allowances = {key: dataclasses.asdict(allowed) for key, allowed in roundings_for(call, outputs).items()}
-        request = _pack([call.name, args, kwargs, outputs, pictures, allowances])
+        roundings = {key: dataclasses.asdict(allowed) for key, allowed in roundings_for(call, outputs).items()}
+        request = _pack([call.name, args, kwargs, outputs, pictures, roundings])
     try:
         connection = _second_python()
         wire.send(connection.requests.fileno(), request)
@@ -55,32 +56,20 @@ def judge_cleanly(call: Call, outputs: Outputs, pictures: bool = False) -> Judge
     return cast(Judgement, reply)
 
 
-def _judge(call: Call, outputs: Outputs, pictures: bool, allowances: dict[str, Rounding] | None = None) -> Judgement:
+def _judge(call: Call, outputs: Outputs, pictures: bool, roundings: dict[str, Rounding] | None = None) -> Judgement:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            screened = None if pictures else _screened(call, outputs, allowances)
-            return screened or judge_call(call, outputs, pictures, allowances)
+            at_a_glance = None if pictures else judge_at_a_glance(call, outputs, roundings)
+            return at_a_glance or judge_call(call, outputs, pictures, roundings)
     except Exception as error:
         raise Uncheckable.from_error(error) from None
-
-
-def _screened(call: Call, outputs: Outputs, allowances: dict[str, Rounding] | None) -> Judgement | None:
-    """None unless a quick look shows all to be right."""
-    if not is_worth_screening(call, outputs):
-        return None
-    allowances, verdicts = allowances or roundings_for(call, outputs), []
-    for piece, got in pieces_to_judge(call, outputs, allowances):
-        verdicts.append(judge_call(piece, got, False, allowances))
-        if verdicts[-1]["kind"] != "right":
-            return None
-    return {**verdicts[0], "summary": f"all {next(iter(outputs.values())).numel():,} values are right"}
 
 
 def share_through(folder: str) -> None:
     """Let one second Python serve all the workers of a hunt, for as long as its private scratch folder lasts."""
     global _address
-    address = os.path.join(folder, "referee")
+    address = os.path.join(folder, "oracle")
     _address = address if hasattr(socket, "AF_UNIX") and len(os.fsencode(address)) < 100 else None
 
 
@@ -118,28 +107,31 @@ def serve(requests: int, replies: int, address: str | None) -> None:
         wire.send(replies, "ready")
         _answer(os.fdopen(requests, "rb"), replies)
         return
-    listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError):
         os.remove(address)
-    listener.bind(address)
-    listener.listen()
-    listener.settimeout(1)
-    wire.send(replies, "ready")
-    idle_since = time.monotonic()
-    while os.path.exists(address) and time.monotonic() - idle_since < _IDLE_SECONDS:
-        with contextlib.suppress(OSError), listener.accept()[0] as connection:
-            _answer(connection.makefile("rb"), connection.fileno())
-            idle_since = time.monotonic()
+    with socketserver.UnixStreamServer(address, _WorkerHandler) as server:
+        wire.send(replies, "ready")
+        server.timeout, _WorkerHandler.last_left = 1, time.monotonic()
+        while os.path.exists(address) and time.monotonic() - _WorkerHandler.last_left < _IDLE_SECONDS:
+            server.handle_request()
 
 
-def _answer(requests: IO[bytes], replies: int) -> None:
-    """Until the worker has gone."""
+class _WorkerHandler(socketserver.StreamRequestHandler):
+    last_left = 0.0
+
+    def handle(self) -> None:
+        _answer(self.rfile, self.connection.fileno())
+        _WorkerHandler.last_left = time.monotonic()
+
+
+def _answer(requests: Any, replies: int) -> None:
+    """Judge each call that one worker sends, until it has gone."""
     for request in wire.receive(requests):
-        name, args, kwargs, outputs, pictures, allowances = _unpack(request)
-        allowances = {key: Rounding(**fields) for key, fields in allowances.items()}
+        name, args, kwargs, outputs, pictures, roundings = _unpack(request)
+        roundings = {key: Rounding(**fields) for key, fields in roundings.items()}
         try:
             with torch.no_grad():
-                wire.send(replies, _judge(Call(name, args, kwargs), outputs, pictures, allowances))
+                wire.send(replies, _judge(Call(name, args, kwargs), outputs, pictures, roundings))
         except Uncheckable as reason:
             wire.send(replies, {"skip": str(reason), "cause": reason.cause})
 
@@ -148,8 +140,7 @@ def _pack(value: Any) -> Any:
     """As plain data. A tensor goes as its memory: the stack may lack NumPy, and torch's own copying is in doubt."""
     if isinstance(value, torch.Tensor):
         tensor = value.detach().cpu().resolve_conj().resolve_neg()
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+        length = (reach_of(tensor) - tensor.storage_offset()) * tensor.element_size() if tensor.numel() else 0
         memory = bytes((ctypes.c_char * length).from_address(tensor.data_ptr())) if length else b""
         return {"__tensor__": [memory, _pack(tensor.dtype), list(tensor.shape), tensor.stride()]}
     if isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):

@@ -11,6 +11,7 @@ import torch
 from casebook.worker.oracle import error_ratios
 from casebook.worker.oracle.call import tensors_in
 from casebook.worker.oracle.judgement import Uncheckable
+from casebook.worker.torch_internals import schema_of
 
 _KINDS = "allreduce|reduce_scatter|reduce|broadcast|allgather|gather|scatter|alltoall"
 _COMBINE = {
@@ -34,7 +35,7 @@ class Collective:
     """One rank's call of an operator of `c10d`. Its chunks are flat, and are read anew each time."""
 
     def __init__(self, operator: Any, args: Any, kwargs: Any) -> None:
-        self._arguments = {**{it.name: value for it, value in zip(operator._schema.arguments, args)}, **kwargs}
+        self._arguments = {**{it.name: value for it, value in zip(schema_of(operator).arguments, args)}, **kwargs}
         if not (kind := re.match(rf"c10d\._?({_KINDS})", str(operator))):
             raise Uncheckable("to wait for a message between two ranks could hang the script")
         self.kind, self._root = kind[1], self._arguments.get("root_rank", 0)

@@ -44,12 +44,12 @@ class PieceComparison:
         self,
         call: Call,
         outputs: Outputs,
-        allowances: dict[str, Rounding],
+        roundings: dict[str, Rounding],
         device: Any,
         pictures: bool,
         witness: SecondOpinion | None = None,
     ) -> None:
-        self._call, self._outputs, self._allowances = call, outputs, allowances
+        self._call, self._outputs, self._roundings = call, outputs, roundings
         self._device, self._pictures, self._witness = device, pictures, witness
         self._holds_nan = holds_nan(call)
         self._cutter, self._elementwise = Cutter(call, outputs), is_elementwise(call)
@@ -110,18 +110,18 @@ class PieceComparison:
         wanted = expected[key].reshape(got.shape).to(got.device, got.dtype)
 
         grade, size = self._grade_of(key), size_of(wanted) if is_inexact(got.dtype) else 0
-        bound = grade.allowance.bound(size)
+        bound = grade.rounding.bound(size)
         ratio = grade.ratios(got, wanted, bound)
-        if float(ratio.max()) > 1 and not _loses_counts(copies, got, wanted, grade.allowance):
-            if grade.allowance.relative and grade.ratio < _BEYOND_DOUBT:
+        if float(ratio.max()) > 1 and not _loses_counts(copies, got, wanted, grade.rounding):
+            if grade.rounding.relative and grade.ratio < _BEYOND_DOUBT:
                 grade.count_astray(got, wanted, size)
                 spread = spreads()[key].sqrt().reshape(got.shape).to(got.device)
                 spread = spread if self._elementwise else smoothed(copies, spread)
-                bound = grade.allowance.bound(size + bias_size(copies), spread)
+                bound = grade.rounding.bound(size + bias_size(copies), spread)
                 ratio = grade.ratios(got, wanted, bound)
             if (
                 float(ratio.max()) > 1
-                and (right := is_right_too(copies, key, got, expected, grade.allowance)) is not None
+                and (right := is_right_too(copies, key, got, expected, grade.rounding)) is not None
             ):
                 ratio = ratio.masked_fill(right, 0)
             if float(ratio.max()) > 1 and (self._elementwise or STEPWISE.fullmatch(copies.family)):
@@ -144,24 +144,24 @@ class PieceComparison:
         grade, got, power = self._grade_of(key), dense_copy(self._outputs[key], self._device), norm_power(self._call)
         wanted = total ** (1 / power) if power else total
         size = size_of(wanted) if is_inexact(got.dtype) else 0
-        bound = grade.allowance.bound(size)
+        bound = grade.rounding.bound(size)
         ratio = grade.ratios(got, wanted, bound)
-        if float(ratio.max()) > 1 and grade.allowance.relative:
+        if float(ratio.max()) > 1 and grade.rounding.relative:
             grade.count_astray(got, wanted, size)
-        if float(ratio.max()) > 1 and grade.allowance.relative and not power:  # a norm's terms cannot cancel
+        if float(ratio.max()) > 1 and grade.rounding.relative and not power:  # a norm's terms cannot cancel
             squares = sum(
                 self._part_of_total(squared_spreads(*self._reference(piece))[key].sqrt(), piece).square()
                 for piece in pieces
             )
-            bound = grade.allowance.bound(size, smoothed(self._call, squares**0.5))
+            bound = grade.rounding.bound(size, smoothed(self._call, squares**0.5))
             ratio = grade.ratios(got, wanted, bound)
         wanted, ratio = _with_nans_owed(owed, got, wanted, ratio)
         grade.add(got, wanted, bound, ratio)
 
     def _grade_of(self, key: str) -> Grade:
         if key not in self._grades:
-            output, allowance = self._outputs[key], self._allowances[key]
-            self._grades[key] = Grade(key, output, allowance, self._inputs_overflowed, self._pictures)
+            output, rounding = self._outputs[key], self._roundings[key]
+            self._grades[key] = Grade(key, output, rounding, self._inputs_overflowed, self._pictures)
         return self._grades[key]
 
     def _ratios_in_own_type(self, piece: Piece, grade: Grade, got: Any, wanted: Any) -> Any:
@@ -171,30 +171,28 @@ class PieceComparison:
             own = dense_copy(outputs[grade.key], got.device).to(got.dtype)
         except (RuntimeError, KeyError):
             return torch.full_like(got, math.inf, dtype=torch.float64)
-        if not grade.allowance.relative:
+        if not grade.rounding.relative:
             return grade.ratios(got, own, 0)
         # Where the call ran on the CPU, that is its own answer. So it counts only as far as rounding explains it.
         inputs = [tensor for _, tensor in copies.tensors() if tensor.is_floating_point() and tensor.numel()]
         largest = max((float(tensor.double().nan_to_num(0.0, 0.0, 0.0).abs().max()) for tensor in inputs), default=0)
-        lost, rounding = (own - wanted).abs(), grade.allowance.relative * largest
+        lost, rounding = (own - wanted).abs(), grade.rounding.relative * largest
         jumps = not self._witness and (_JUMPS.fullmatch(copies.family) or copies.get("rounding_mode"))
-        explained = (
-            lost.isfinite() if jumps else lost <= max(rounding, 0 if self._witness else grade.allowance.relative)
-        )
-        bound = grade.allowance.bound(size_of(own))
+        explained = lost.isfinite() if jumps else lost <= max(rounding, 0 if self._witness else grade.rounding.relative)
+        bound = grade.rounding.bound(size_of(own))
         if self._elementwise:  # what the CPU loses to rounding its inputs, another device may lose a few times over
             bound = bound + HEADROOM**2 * float(lost.masked_fill(~(lost <= rounding / HEADROOM), 0).max())
         return grade.ratios(got, torch.where(explained, own, wanted), bound)
 
 
-def _loses_counts(call: Call, got: Any, wanted: Any, allowance: Rounding) -> bool:
+def _loses_counts(call: Call, got: Any, wanted: Any, rounding: Rounding) -> bool:
     """Rounding may move a value to the next bin of a histogram, but takes none out of it."""
-    return call.family == "histc" and float(got.sum()) < (1 - allowance.relative) * float(wanted.sum())
+    return call.family == "histc" and float(got.sum()) < (1 - rounding.relative) * float(wanted.sum())
 
 
 def _with_updates_owed(grade: Grade, before: Any, got: Any, wanted: Any, bound: Any, ratio: Any) -> tuple[Any, Any]:
     """The bounds and the ratios, where a value that was due to move and did not is wrong."""
-    found = skipped_updates(before, got, wanted, grade.allowance.eps, grade.allowance.floor)
+    found = skipped_updates(before, got, wanted, grade.rounding.eps, grade.rounding.floor)
     if not found:
         return bound, ratio
     skipped, unseen = found

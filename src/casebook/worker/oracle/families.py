@@ -11,11 +11,10 @@ _NO_ARITHMETIC = re.compile(
     r"|as_strided\w*|unsafe_(split|chunk)\w*|_cudnn_rnn_flatten_weight|_cudnn_init_dropout_state|_nnpack_available"
 )
 
-_MATRIX_PRODUCT = re.compile("mm|addmm|bmm|baddbmm|matmul|linear|mv|addmv|dot|_grouped_mm")
+PRODUCTS_OF_TWO_MATRICES = "mm|addmm|bmm|baddbmm|_addmm_activation|matmul"
+_MATRIX_PRODUCT = re.compile(f"{PRODUCTS_OF_TWO_MATRICES}|addbmm|linear|mv|addmv|dot|_grouped_mm")
 # A GPU's kernels for narrow types keep these in fp32.
 STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
-
-PRODUCTS = "mm|addmm|bmm|baddbmm|_addmm_activation|matmul"
 ATTENTION = r"_?scaled_dot_product\w*attention\w*"
 RECURRENT = r"\w*rnn\w*|lstm|gru"
 
@@ -31,7 +30,13 @@ def does_arithmetic(family: str) -> bool:
 
 
 def is_matrix_product(family: str) -> bool:
+    """Whether it hands its work to a BLAS library."""
     return bool(_MATRIX_PRODUCT.fullmatch(family))
+
+
+def is_plain_product(family: str) -> bool:
+    """Whether it is a matrix product that rounds only once, with no activation or second sum after it."""
+    return is_matrix_product(family) and family not in ("_addmm_activation", "addbmm")
 
 
 def is_attention_backward(family: str) -> bool:

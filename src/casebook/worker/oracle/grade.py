@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios
-from casebook.worker.oracle.judgement import Judgement
+from casebook.worker.oracle.judgement import Judgement, JudgementKind, judgement
 from casebook.worker.oracle.reference import is_inexact
 from casebook.worker.oracle.rounding import Rounding, size_of
 
@@ -24,9 +24,9 @@ _LOST = "finite where an input's NaN should come through"
 
 class Grade:
     def __init__(
-        self, key: str, output: Any, allowance: Rounding, inputs_overflowed: Callable[[], bool], pictures: bool
+        self, key: str, output: Any, rounding: Rounding, inputs_overflowed: Callable[[], bool], pictures: bool
     ) -> None:
-        self.key, self.allowance = key, allowance
+        self.key, self.rounding = key, rounding
         self._shape, self._inputs_overflowed = output.shape, inputs_overflowed
         self.ratio = 0.0  # the largest error over its bound
         self.worst_place: list[int] = []
@@ -46,7 +46,7 @@ class Grade:
         """The oracle's ratios, with zero wherever the call has no one right answer."""
         if not is_inexact(got.dtype):
             return (got != expected).double() * 1e6  # in float64, large integers that differ would be equal
-        largest = self.allowance.largest
+        largest = self.rounding.largest
         ratio = error_ratios(got, expected, bound, largest)
         if not math.isfinite(float(ratio.max())):
             # On the way past the type's range, a kernel may give NaN or stop at its largest number.
@@ -57,7 +57,7 @@ class Grade:
         return ratio
 
     def count_astray(self, got: Any, expected: Any, size: Any) -> None:
-        near = ((got - expected).abs() <= _ASTRAY_FROM * size + self.allowance.floor) | (got == expected)
+        near = ((got - expected).abs() <= _ASTRAY_FROM * size + self.rounding.floor) | (got == expected)
         self.astray += int((~near & ~expected.isnan()).sum()) / self._shape.numel()
 
     def count_open(self, expected: Any) -> None:
@@ -113,46 +113,42 @@ class Grade:
             here = tuple(_unravel(flat, ratio.shape))
             if ratio[here] > 1 and not expected.is_complex():
                 spots.append((_unravel(flat, ratio.shape, dim, start), float(expected[here]), float(bound[here])))
-        absolute = (bound - self.allowance.relative * expected.abs()).nan_to_num_(0.0, 0.0, 0.0)
-        self._about_worst = {"spots": spots, "rtol": self.allowance.relative, "atol": float(absolute.max())}
+        absolute = (bound - self.rounding.relative * expected.abs()).nan_to_num_(0.0, 0.0, 0.0)
+        self._about_worst = {"spots": spots, "rtol": self.rounding.relative, "atol": float(absolute.max())}
 
-    def verdict(self, scatters: bool, in_float64_too: bool = False) -> Judgement:
-        """With `scatters`, the operator adds many values into a few places, and leaves the rest alone."""
-        verdict: Judgement = {"output": self.key, "worst_ratio": min(self.ratio, 1e30), "error": self._error}
-        verdict["astray"] = self.astray
+    def judgement(self, scatters: bool, in_float64_too: bool = False) -> Judgement:
+        """Name the error. With `scatters`, the operator adds many values into a few places, and leaves the rest."""
         if not self.is_wrong:
-            verdict["kind"] = "right"
-            worst = f"worst error: {self.ratio:.2g} of what is allowed"
-            verdict["summary"] = f"all {self._shape.numel():,} values are right ({worst})"
+            summary = f"all {self._shape.numel():,} values are right (worst error: {self.ratio:.2g} of what is allowed)"
+            found = judgement("right", summary, self.ratio)
         elif self._is_narrow_drift() and not in_float64_too:
-            verdict["kind"] = "rough"
-            verdict["summary"] = f"off by up to {_percent(self._error)}, {self.ratio:.1f} times what is allowed"
+            summary = f"off by up to {_percent(self._error)}, {self.ratio:.1f} times what is allowed"
+            found = judgement("rough", summary, self.ratio)
         else:
             is_rounding = self._is_lost_precision(scatters) and not in_float64_too
-            verdict["kind"] = "lost precision" if is_rounding else "wrong result"
-            verdict["summary"] = self._how_wrong() + self._where_wrong()
-            verdict["spoils"] = self._error >= 10 or any(map(self._counts.get, ("nan", "infinite", "unwritten")))
-            verdict["spoilt_inputs"] = self._inputs_overflowed() and not self._counts["lost"]
-        verdict.update(self._about_worst)
-        verdict.update(self._sketch.pictures() if self._sketch else {})
-        return verdict
+            kind: JudgementKind = "lost precision" if is_rounding else "wrong result"
+            found = judgement(kind, self._how_wrong() + self._where_wrong(), self.ratio)
+            found["spoils"] = self._error >= 10 or any(map(self._counts.get, ("nan", "infinite", "unwritten")))
+            found["spoilt_inputs"] = self._inputs_overflowed() and not self._counts["lost"]
+        found.update({"output": self.key, "error": self._error, "astray": self.astray})
+        return {**found, **self._about_worst, **(self._sketch.pictures() if self._sketch else {})}
 
     def _could_be_rounding(self) -> bool:
         """Rounding leaves every value written and finite, and few of them zero."""
         counts = self._counts
         spoilt = any(counts[name] for name in ("nan", "infinite", "unwritten", "lost", "skipped"))
-        return bool(self.allowance.relative) and not spoilt and counts["zero"] <= 0.2 * counts["wrong"]
+        return bool(self.rounding.relative) and not spoilt and counts["zero"] <= 0.2 * counts["wrong"]
 
     def _is_mild(self) -> bool:
         return self._counts["gross"] <= 0.05 * self._counts["loose"]
 
     def _is_narrow_drift(self) -> bool:
-        return self.allowance.may_drift and self.ratio <= _MOST_DRIFT and self._could_be_rounding() and self._is_mild()
+        return self.rounding.may_drift and self.ratio <= _MOST_DRIFT and self._could_be_rounding() and self._is_mild()
 
     def _is_lost_precision(self, scatters: bool) -> bool:
         """Rounding touches most values, and is either mild or a sum that stopped growing."""
         counts = self._counts
-        stalled = counts["shrunk"] >= 0.9 * counts["wrong"] and (scatters or self.allowance.terms >= 64)
+        stalled = counts["shrunk"] >= 0.9 * counts["wrong"] and (scatters or self.rounding.terms >= 64)
         widespread = scatters or counts["loose"] >= 0.1 * counts["nonzero"]
         return self._could_be_rounding() and widespread and (self._is_mild() or stalled)
 

@@ -11,15 +11,14 @@ from typing import Any, Callable
 
 import torch
 
-from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios, input_rounding, rounding_rates
+from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios, input_rounding
 from casebook.worker.oracle.call import Outputs, free_bytes
 from casebook.worker.oracle.graph_runs import CompiledRun, GraphCall, PlainRun, WideRun, narrowest_type, run_graph
-from casebook.worker.oracle.judgement import Judgement, Uncheckable
+from casebook.worker.oracle.judgement import NOT_FINITE, Judgement, Uncheckable, judgement
 from casebook.worker.oracle.reference import RANDOM, is_inexact, wide_type
-from casebook.worker.oracle.rounding import size_of
+from casebook.worker.oracle.rounding import rounding_for, size_of
 from casebook.worker.torch_internals import unobserved
 
-_TERMS = 2**16  # as for any operator whose way of rounding is unknown
 _LEAST_NUDGE = 2.0**-17  # enough to tip each ReLU and each maximum that rounding in float32 can
 # Each seed nudges both ways, so that a value beside a kink crosses it in one of the two.
 _NUDGES = [(seed, sign) for seed in (0, 1) for sign in (1, -1)]
@@ -85,7 +84,7 @@ class _Check:
     def __init__(self, key: str, got: Any, plain: Any, wide: Any, narrowest: Any) -> None:
         self._key, self._got, self._plain, self._wide = key, got, plain, wide
         self._is_real = is_inexact(plain.dtype) and plain.element_size() > 1
-        self._number = torch.finfo(narrowest)
+        self._rounding = rounding_for(narrowest)
         self._is_comparable = got.shape == plain.shape == wide.shape and bool(got.numel())
         self._by_plain = self._deviation(plain)
         self._by_nudges = (0.0, 0.0)
@@ -99,15 +98,14 @@ class _Check:
         if not self._is_comparable:
             is_wrong = got.shape != plain.shape and plain.shape == wide.shape
             summary = f"a result has the shape {list(got.shape)}, and should have {list(plain.shape)}"
-            return self._verdict(1e30 if is_wrong else 0.0, summary)
+            return self._verdict(NOT_FINITE if is_wrong else 0.0, summary)
         if not self._is_real:
             got, wide = _exact(got), _exact(wide)
             wrong, allowed = int(((got != wide) & (got != _exact(plain))).sum()), self._room()[0]
             # An index that rounding may tip can be any other, but few of them will be.
             return self._verdict(2 * wrong / (2 * allowed + 1), self._count(wrong) + f", {self._where()}")
         size, (most, share) = size_of(wide), self._room()
-        relative = rounding_rates(self._number.eps, _TERMS)[0]
-        floor = 16 * max(self._number.tiny * self._number.eps, 2.0**-120)
+        relative, floor = self._rounding.per_size, self._rounding.floor
         bound = (size * share).clamp_(max=most).add_(size, alpha=relative).add_(floor)
         ratio = error_ratios(got, wide, bound)
         if not math.isfinite(float(ratio.max())):
@@ -117,7 +115,7 @@ class _Check:
         worst = float(ratio.max())
         if worst <= 1:
             return self._verdict(worst, "")
-        verdict = self._verdict(min(worst, 1e30), self._how_wrong(ratio))
+        verdict = self._verdict(worst, self._how_wrong(ratio))
         verdict["rtol"], verdict["atol"] = 0.0, float(bound.reshape(-1)[ratio.reshape(-1).argmax()])
         verdict["spoils"] = not math.isfinite(worst)
         verdict["plain_is_right"] = self._by_plain[0] <= HEADROOM * self._by_nudges[0] + relative * float(size.max())
@@ -139,9 +137,12 @@ class _Check:
         return tuple(max(HEADROOM * plain, 2 * nudged) for plain, nudged in zip(self._by_plain, self._by_nudges))
 
     def _verdict(self, ratio: float, summary: str) -> Judgement:
-        if ratio <= 1:
-            return {"kind": "right", "summary": "its values are right", "output": self._key, "worst_ratio": ratio}
-        return {"kind": "wrong result", "summary": summary, "output": self._key, "worst_ratio": ratio}
+        found = (
+            judgement("wrong result", summary, ratio)
+            if ratio > 1
+            else judgement("right", "its values are right", ratio)
+        )
+        return {**found, "output": self._key}
 
     def _count(self, wrong: int) -> str:
         total = self._got.numel()

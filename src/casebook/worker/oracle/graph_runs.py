@@ -8,12 +8,18 @@ import warnings
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_map
 
 from casebook.worker.oracle.call import own_random_numbers, strided_copies, tensors_in
 from casebook.worker.oracle.judgement import GradModes, Uncheckable
-from casebook.worker.torch_internals import ScriptMode, entered
+from casebook.worker.oracle.rounding import random_nudge
+from casebook.worker.torch_internals import (
+    DispatchMode,
+    entered,
+    schema_of,
+    tree_leaves,
+    tree_map,
+    without_current_modes,
+)
 
 _WIDER = {**dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64), torch.cfloat: torch.cdouble}
 # The rounding of a sum is as large near zero as elsewhere.
@@ -38,7 +44,7 @@ def current_modes() -> GradModes:
 def apart_from_script(modes: GradModes) -> Iterator[None]:
     """Hidden from its modes, its checkpoints and its warning filters. What a graph leaves switched is put back."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_current_modes())
         stack.enter_context(own_random_numbers())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -62,7 +68,7 @@ def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> 
             results = function(*given)
         if call.cotangents is None:
             return outputs_of(results, given)
-        results = tree_flatten(results)[0]
+        results = tree_leaves(results)
         pairs = [(results[index], grad.to(results[index].dtype, copy=True)) for index, grad in call.cotangents.items()]
         with apart_from_script({"grad": True, "autocast": {}}), entered(mode):
             ends, grads = zip(*(pair for pair in pairs if pair[0].requires_grad))
@@ -74,7 +80,7 @@ def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> 
 
 
 def outputs_of(results: Any, inputs: Sequence[Any]) -> dict[str, Any]:
-    named = [(f"result {index}", value) for index, value in enumerate(tree_flatten(results)[0])]
+    named = [(f"result {index}", value) for index, value in enumerate(tree_leaves(results))]
     named += [(f"input {index}", value) for index, value in enumerate(inputs)]
     return {name: value.detach() for name, value in named if isinstance(value, torch.Tensor)}
 
@@ -91,7 +97,7 @@ class _Passed(torch.autograd.Function):
         return gradient
 
 
-class PlainRun(ScriptMode):
+class PlainRun(DispatchMode):
     """Leaves the types as they are. Each random operator draws the same numbers, in whatever order they come."""
 
     unwritten = 0.0
@@ -136,7 +142,7 @@ class PlainRun(ScriptMode):
             self.draws.update(
                 float(tensor.reshape(-1)[:4096].real.double().cumsum(0).sum()) for tensor in tensors_in(result)
             )
-        if getattr(getattr(operator, "_schema", None), "is_mutable", False):
+        if getattr(schema_of(operator), "is_mutable", False):
             for tensor in tensors:
                 if own[id(tensor)] is not tensor and not torch.equal(own[id(tensor)], tensor.to(own[id(tensor)].dtype)):
                     tensor.copy_(own[id(tensor)])
@@ -164,9 +170,8 @@ class WideRun(PlainRun):
 
     def __init__(self, plain: PlainRun, nudge: float = 0.0, seed: int = 0) -> None:
         super().__init__()
-        self.types_for, self._nudge, self._seed = dict(plain.types_for), nudge, seed
+        self.types_for, self._nudge, self._is_nudged = dict(plain.types_for), random_nudge(seed, nudge), bool(nudge)
         self._narrowest = narrowest_type(plain.types)
-        self._generators: dict[Any, Any] = {}
 
     def copy(self, memory: Any) -> Any:
         return memory.to(_WIDER.get(memory.dtype, memory.dtype), copy=True)
@@ -181,22 +186,17 @@ class WideRun(PlainRun):
             raise Uncheckable("it reads the bits of real numbers, which has no float64 form")
         args, kwargs = tree_map(self._kept, (args, kwargs))
         result = tree_map(self._kept, operator(*args, **kwargs))
-        if self._nudge and not operator.is_view and not family.startswith(("_unsafe_view", "unsafe_")):
+        if self._is_nudged and not operator.is_view and not family.startswith(("_unsafe_view", "unsafe_")):
             for tensor in tensors_in(result):
                 if tensor.is_floating_point() and tensor.numel() and 0 not in tensor.stride():
                     self._move(tensor, bool(_SUMS.fullmatch(family)) and "max" not in family)
         return result
 
     def _move(self, tensor: Any, is_sum: bool) -> None:
-        if tensor.device not in self._generators:
-            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
         size = tensor.abs().nan_to_num_(0.0, 0.0, 0.0)
         if is_sum and bool((tensor < 0).any()):
             size += size.mean()
-        noise = torch.empty(tensor.shape, device=tensor.device).uniform_(
-            -1, 1, generator=self._generators[tensor.device]
-        )
-        tensor.addcmul_(size.mul_(tensor.to(self._narrowest) != tensor), noise, value=self._nudge)
+        tensor.copy_(self._nudge(tensor, size.mul_(tensor.to(self._narrowest) != tensor)))
 
 
 def narrowest_type(types: set[Any]) -> Any:

@@ -9,6 +9,7 @@ from casebook.worker.errors import classify_exception, spell_error
 JudgementKind = Literal["right", "rough", "lost precision", "wrong result"]
 SecondOpinionKind = Literal["decomposition", "finite differences", "definition"]
 FAULTS = ("wrong result", "lost precision")
+NOT_FINITE = 1e30  # as a ratio
 # Why a call has no verdict, or only part of one.
 Cause = Literal[
     "random",
@@ -28,18 +29,17 @@ BEYOND_JUDGING: tuple[Cause, ...] = ("random", "no one answer", "no reference", 
 
 
 class Judgement(TypedDict, total=False):
-    """On the worst output of one call."""
+    """The oracle's answer on one call: an operator's, a compiled graph's, a collective or a cell of the survey."""
 
+    ok: bool
     kind: JudgementKind
     summary: str
-    output: str  # the expression that names it, such as "result[1]"
+    output: str  # the expression that names its worst output, such as "result[1]"
     worst_ratio: float  # the largest error over its bound
     error: float  # the largest error as a share of the right value
     astray: float  # the share of values that are far from the reference, even if their bound allows it
     same_kernel: bool  # the reference ran the kernel that it judged, in float64
-    witness: (
-        SecondOpinionKind  # what showed that kernel to be wrong in float64 too, and made the reference in its place
-    )
+    witness: SecondOpinionKind  # what found that kernel wrong in float64 too, and made the reference instead
     spoilt_inputs: bool  # where values are wrong: an input held NaN, infinity or a huge number
     spoils: bool  # where values are wrong: it left such numbers itself
     plain_is_right: bool  # for a compiled graph that is wrong: it is right when it is not compiled
@@ -54,11 +54,14 @@ class Judgement(TypedDict, total=False):
     error_over_bound: list[list[float]]
     extent: list[int]
     # From a replay:
-    ok: bool
     skip: str
     seed: int
     failures: int
     runs: int
+
+
+def judgement(kind: JudgementKind, summary: str, worst_ratio: float) -> Judgement:
+    return {"ok": kind not in FAULTS, "kind": kind, "summary": summary, "worst_ratio": min(worst_ratio, NOT_FINITE)}
 
 
 class GradModes(TypedDict):

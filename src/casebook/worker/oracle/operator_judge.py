@@ -1,6 +1,6 @@
 """Judges a call that has run, and decides which device makes its reference.
 
-`pieces` cuts the call up, `comparing` makes each piece's reference, `allowance` fits the oracle's bound to it, and
+`pieces` cuts the call up, `comparing` makes each piece's reference, `rounding` fits the oracle's bound to it, and
 `grading` turns the errors into a verdict. Where the reference runs the very kernel that it judges, or finds a
 fault, one of the `witnesses` gives a second opinion.
 """
@@ -13,9 +13,9 @@ from typing import Any, Callable
 import torch
 
 from casebook.worker.emulators import own_emulator
-from casebook.worker.oracle.call import _CPU, Call, Outputs
+from casebook.worker.oracle.call import CPU, Call, Outputs
 from casebook.worker.oracle.comparison import STEPWISE, PieceComparison, inputs_overflowed
-from casebook.worker.oracle.families import ATTENTION, RECURRENT, is_matrix_product
+from casebook.worker.oracle.families import ATTENTION, RECURRENT, is_plain_product
 from casebook.worker.oracle.grade import Grade
 from casebook.worker.oracle.judgement import Judgement, Uncheckable
 from casebook.worker.oracle.pieces import Cutter, Piece
@@ -32,7 +32,7 @@ _MOST_WITNESSED_ELEMENTS = 2**21
 
 
 def judge_call(
-    call: Call, outputs: Outputs, pictures: bool = False, allowances: dict[str, Rounding] | None = None
+    call: Call, outputs: Outputs, pictures: bool = False, roundings: dict[str, Rounding] | None = None
 ) -> Judgement:
     """The verdict on the worst output. `call` holds the inputs as they were before it ran."""
     require_plain(outputs.values())
@@ -44,7 +44,7 @@ def judge_call(
         raise Uncheckable("it has more than one right answer", "no one answer")
     if re.fullmatch(ATTENTION, call.family) and "backward" not in call.family:
         outputs = _with_comparable_logsumexp(call, outputs)
-    cutter, allowed = Cutter(call, outputs), allowances or roundings_for(call, outputs)
+    cutter, allowed = Cutter(call, outputs), roundings or roundings_for(call, outputs)
     if cutter.axes.group in (1, 2):
         raise Uncheckable("it normalises so few values that little but rounding is left", "no one answer")
 
@@ -52,7 +52,7 @@ def judge_call(
         return PieceComparison(call, outputs, allowed, device, pictures).worst_grade(pieces)
 
     gpu = _gpu_for_reference(call, outputs) if cutter.elements > _MOST_FOR_THE_CPU else None
-    grade = (gpu and _grade_on_gpu(gpu, cutter, compare)) or compare(_CPU, cutter.pieces_for(_CPU))
+    grade = (gpu and _grade_on_gpu(gpu, cutter, compare)) or compare(CPU, cutter.pieces_for(CPU))
     if grade.is_wrong and writes_twice(call):
         raise Uncheckable("it writes to one place twice, so either value may end up there", "no one answer")
     if not grade.is_wrong and grade.astray > _MOST_ASTRAY and (reason := why_left_open(call.family)):
@@ -62,7 +62,7 @@ def judge_call(
     if (grade.is_wrong and not formula_for(call.family)) or _reference_runs_same_kernel(call, outputs):
         overruling, about_reference = _second_opinion(call, outputs, allowed, cutter, pictures)
         grade = overruling or grade
-    verdict = grade.verdict(bool(_SCATTERS.fullmatch(call.family)), in_float64_too="witness" in about_reference)
+    verdict = grade.judgement(bool(_SCATTERS.fullmatch(call.family)), in_float64_too="witness" in about_reference)
     return {**verdict, **about_reference}
 
 
@@ -80,7 +80,7 @@ def _reference_runs_same_kernel(call: Call, outputs: Outputs) -> bool:
     if formula_for(call.family) or own_emulator() or any(tensor.is_cuda for tensor in tensors):
         return False
     # A BLAS library has a routine for each type.
-    return not is_matrix_product(call.family) or tensors[0].dtype not in (torch.float32, torch.float16, torch.bfloat16)
+    return not is_plain_product(call.family) or tensors[0].dtype not in (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _second_opinion(
@@ -99,9 +99,9 @@ def _second_opinion(
         return None, {"same_kernel": True}
     try:
         part = Piece(axis, 0, length) if length < size else Piece()
-        if not PieceComparison(call, outputs, allowed, _CPU, False, trial).is_overruled_on(part):
+        if not PieceComparison(call, outputs, allowed, CPU, False, trial).is_overruled_on(part):
             return None, {}
-        grade = PieceComparison(call, outputs, allowed, _CPU, pictures, witness).worst_grade(cutter.pieces_for(_CPU))
+        grade = PieceComparison(call, outputs, allowed, CPU, pictures, witness).worst_grade(cutter.pieces_for(CPU))
     except Exception:  # a form of the call that this release's decomposition does not take
         return None, {"same_kernel": True}
     return grade, {"witness": witness.name} if grade.is_wrong else {}
@@ -126,4 +126,4 @@ def _grade_on_gpu(gpu: Any, cutter: Cutter, compare: Callable[[Any, list[Piece]]
     except (RuntimeError, Uncheckable):  # no float64 kernel there, or no room
         return None
     worst = grade.worst_place[cutter.dim_of(grade.key, axis)] if grade.is_wrong else None
-    return grade if compare(_CPU, cutter.spots(axis, worst)).is_wrong == grade.is_wrong else None
+    return grade if compare(CPU, cutter.spots(axis, worst)).is_wrong == grade.is_wrong else None

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Iterable, NamedTuple
 
 from casebook.worker.oracle.axes import SUMMED, axes_of
 from casebook.worker.oracle.call import Call, Outputs, free_bytes, tensors_in
-from casebook.worker.oracle.families import PRODUCTS
+from casebook.worker.oracle.families import is_matrix_product
 from casebook.worker.oracle.judgement import Uncheckable
 
 PIECE_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
@@ -42,7 +41,7 @@ class Cutter:
             size, uncut = self.axes.sizes[axis], self._largest_uncut(axis)
             # What stays whole is copied for every piece, so a large one is worth larger pieces.
             step = max(1, size * max(limit, min(uncut, 4 * limit)) // self.elements)
-            if re.fullmatch(f"{PRODUCTS}|linear", self._call.family):
+            if is_matrix_product(self._call.family):
                 step = min(step, _MOST_PRODUCT_ROWS)
             pieces = [Piece(axis, start, min(step, size - start)) for start in range(0, size, step)]
             held = max(uncut, self.elements * step // size)

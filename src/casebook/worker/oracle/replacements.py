@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import os
@@ -11,13 +10,12 @@ import types
 from typing import Any, Callable
 
 import torch
-import torch.library
 
-from casebook.worker.oracle.call import resolve
+from casebook.worker.oracle.call import resolve, schemas_of
 from casebook.worker.oracle.families import does_arithmetic, family_of
+from casebook.worker.torch_internals import TORCH_FOLDER, python_kernels, where_registered
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.linalg", "torch.fft", "torch.special")
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _EMULATOR_FOLDER = os.path.join("casebook", "emulator", "")  # its functions stand for a GPU build's own
 _REAL_KERNEL = re.compile(r"aten/.*/(CPU|CUDA|Autograd\w*|Autocast\w*|Composite\w+|BackendSelect|ADInplaceOrView|)")
 _COLLECTIVE = re.compile(
@@ -26,27 +24,16 @@ _COLLECTIVE = re.compile(
 _replaced_later: set[str] = set()
 
 
-def _has_replaced_kernels() -> bool:
-    """Whether torch.library has put Python code in the place of one of torch's own kernels."""
-    return _any_is_foreign(len(getattr(torch.library, "_impls", ())))
+def is_torch_altered() -> bool:
+    """Whether a reference that is made in this process might run code that is not torch's."""
+    return bool(_replaced_later or _has_foreign_kernel(len(python_kernels())) or replaced_at_start())
 
 
 @functools.lru_cache(maxsize=1)
-def _any_is_foreign(registrations: int) -> bool:
-    """The count is only the cache's key."""
-    return any(_REAL_KERNEL.fullmatch(key) and not _is_torchs_own(key) for key in getattr(torch.library, "_impls", ()))
-
-
-def _is_torchs_own(key: str) -> bool:
-    _, name, backend = key.split("/")
-    lines = torch._C._dispatch_dump(f"aten::{name}").splitlines()
-    active = [line for line in lines if re.match(rf"{backend}(\[alias\])?:", line)]
-    return bool(backend and active) and _TORCH_FOLDER in active[0]
-
-
-def is_torch_altered() -> bool:
-    """Whether a reference that is made in this process might run code that is not torch's."""
-    return bool(_replaced_later or _has_replaced_kernels() or replaced_at_start())
+def _has_foreign_kernel(registrations: int) -> bool:
+    """Whether other code has put a kernel in the place of one of torch's. The count is only the cache's key."""
+    real = [key.split("/")[1:] for key in python_kernels() if _REAL_KERNEL.fullmatch(key)]
+    return any(not backend or TORCH_FOLDER not in where_registered(name, backend) for name, backend in real)
 
 
 @functools.lru_cache(maxsize=None)
@@ -122,11 +109,8 @@ def _is_an_operator(family: str) -> bool:
     """One that computes a tensor. ATen also knows such names as `save` and `empty_like`."""
     if family in ("cross_entropy", "interpolate", "normalize"):
         return True
-    with contextlib.suppress(AttributeError, RuntimeError):
-        packet = getattr(torch.ops.aten, family)
-        results = [result for name in packet.overloads() for result in getattr(packet, name)._schema.returns]
-        return does_arithmetic(family) and any("Tensor" in str(result.type) for result in results)
-    return False
+    results = [result for schema in schemas_of(family) for result in schema.returns]
+    return does_arithmetic(family) and any("Tensor" in str(result.type) for result in results)
 
 
 def _holder_of(namespace: str) -> Any:
@@ -136,7 +120,7 @@ def _holder_of(namespace: str) -> Any:
 def _is_foreign(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         file = value.__code__.co_filename
-        return not file.startswith(_TORCH_FOLDER) and _EMULATOR_FOLDER not in file
+        return not file.startswith(TORCH_FOLDER) and _EMULATOR_FOLDER not in file
     if isinstance(value, type):  # wrapped in a function, a class would break isinstance
         return False
     return callable(value) and type(value).__module__.split(".")[0] not in ("builtins", "torch", "pybind11_builtins")

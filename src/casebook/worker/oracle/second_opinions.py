@@ -13,6 +13,7 @@ import torch
 from casebook.worker.oracle.call import Call, Outputs, resolve
 from casebook.worker.oracle.judgement import SecondOpinionKind
 from casebook.worker.oracle.rounding import size_of
+from casebook.worker.torch_internals import decomposition_of, schema_of
 
 # Those that torch writes out in simpler operators, and that agree with healthy kernels on torch's own test inputs.
 _DECOMPOSED = re.compile(
@@ -65,22 +66,16 @@ def second_opinion_on(call: Call) -> SecondOpinion | None:
         return SecondOpinion("finite differences", _Differences().gradients)
     if _is_antialiased(call):
         return SecondOpinion("definition", lambda call, _: _antialiased(call))
-    if _DECOMPOSED.fullmatch(call.family) and _decomposition(call):
+    if _DECOMPOSED.fullmatch(call.family) and decomposition_of(resolve(call.name)):
         return SecondOpinion("decomposition", _decomposed)
     return None
-
-
-def _decomposition(call: Call) -> Any:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(resolve(call.name))
 
 
 def _decomposed(call: Call, _: Outputs) -> Outputs:
     written = call.written
     call = call.map(lambda name, tensor: tensor.clone() if name in written else tensor)
     args, kwargs = call.split_arguments()
-    return call.outputs(_decomposition(call)(*args, **kwargs))
+    return call.outputs(decomposition_of(resolve(call.name))(*args, **kwargs))
 
 
 def _is_antialiased(call: Call) -> bool:
@@ -169,5 +164,5 @@ def _forward_of(backward: Call) -> Call:
         stand_ins["output_size"] = list(incoming.shape[-int(space[1]) :])
     if "input_size" in backward.arguments:  # the operator is linear, so any input will do
         stand_ins["self"] = incoming.new_zeros(backward.arguments["input_size"])
-    names = [parameter.name for parameter in resolve(name)._schema.arguments]
+    names = [parameter.name for parameter in schema_of(resolve(name)).arguments]
     return Call(name, [backward.get(name, stand_ins.get(name)) for name in names], {})

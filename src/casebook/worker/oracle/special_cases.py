@@ -47,7 +47,7 @@ def why_left_open(family: str) -> str:
     return "its matrix is singular, or too near it for its type" if _matrix_name(family) else ""
 
 
-def is_right_too(copies: Call, key: str, got: Any, expected: Outputs, allowance: Rounding) -> Any:
+def is_right_too(copies: Call, key: str, got: Any, expected: Outputs, rounding: Rounding) -> Any:
     """A mask over `got`, or None if the operator has one right answer. `copies` is the call in float64."""
     wanted = expected[key].reshape(got.shape).to(got.device)
     is_index = key == "result[1]" or copies.family in ("argmax", "argmin")
@@ -57,15 +57,15 @@ def is_right_too(copies: Call, key: str, got: Any, expected: Outputs, allowance:
     if copies.family in ("_euclidean_dist", "_cdist_forward") and copies.get("p") in (None, 2):
         # It is the root of |x|^2 + |y|^2 - 2xy, and near zero a root magnifies what that sum rounds away.
         first, second = (copies.get(name).square().sum(-1).to(got.device) for name in ("x1", "x2"))
-        rounding = allowance.relative / 32 * (first[..., :, None] + second[..., None, :])
+        rounding = rounding.relative / 32 * (first[..., :, None] + second[..., None, :])
         return (got * got.abs() - wanted.square()).abs() <= rounding
     if _GRID_SAMPLER.fullmatch(copies.family):
-        reach = 2 * _reach_of_rounded_positions(copies, key, wanted, allowance.eps)
+        reach = 2 * _reach_of_rounded_positions(copies, key, wanted, rounding.eps)
         if key == "result[1]" and copies.get("interpolation_mode") == BICUBIC:
-            reach = reach + allowance.eps * _terms_of_cubic_slopes(copies).to(got.device)
+            reach = reach + rounding.eps * _terms_of_cubic_slopes(copies).to(got.device)
         return (got - wanted).abs() <= reach
     if name := _matrix_name(copies.family):
-        return _has_no_answer(copies, copies.arguments[name], got, wanted, allowance.eps)
+        return _has_no_answer(copies, copies.arguments[name], got, wanted, rounding.eps)
     return None
 
 

@@ -8,13 +8,12 @@ import time
 from typing import Any, Callable, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten
 
 from casebook.worker.link.bootstrap import run_source
 from casebook.worker.oracle.call import strided_copies
 from casebook.worker.oracle.graph_judge import judge_compiled
 from casebook.worker.oracle.graph_runs import GraphCall, apart_from_script
-from casebook.worker.oracle.judgement import FAULTS, Judgement
+from casebook.worker.oracle.judgement import Judgement
 from casebook.worker.replay.capture import recipe_for
 from casebook.worker.replay.graph import (
     DRAWS,
@@ -30,6 +29,7 @@ from casebook.worker.replay.graph import (
 )
 from casebook.worker.replay.recipe import Recipe, setting_lines
 from casebook.worker.replay.settings import Settings
+from casebook.worker.torch_internals import tree_leaves
 
 _OTHER_BACKEND = "aot_eager"  # it traces as Inductor does, and then runs plain operators
 
@@ -66,14 +66,14 @@ def _handed_over(failure: _Failure, settings: Settings) -> NarrowedGraph:
     found: NarrowedGraph = {"graph": graph, "recipe": recipe, "needs_gradient": failure.needs_gradient}
     other = _verdict({**graph, "options": {"backend": repr(_OTHER_BACKEND)}}, failure.inputs, failure.needs_gradient)
     if other and failure.verdict.get("plain_is_right"):
-        found["tried"] = {_OTHER_BACKEND: other["kind"] not in FAULTS}
+        found["tried"] = {_OTHER_BACKEND: other["ok"]}
 
     scope = {"torch": torch, "device": recipe["device"], "dtype": getattr(torch, recipe["dtype"])}
     with contextlib.suppress(Exception):
         torch.manual_seed(0)
         exec("\n".join(random_input_lines(recipe)), scope)
         verdict = _verdict(graph, scope["inputs"], failure.needs_gradient)
-        if verdict and verdict["kind"] in FAULTS:
+        if verdict and not verdict["ok"]:
             return {**found, "verdict": verdict}
     stored = io.BytesIO()
     torch.save(failure.inputs, stored)
@@ -100,7 +100,7 @@ class _Parts:
     def can_stand_alone(self, name: str) -> bool:
         """Other steps come along where they are needed. What a random one drew becomes an input."""
         step = self._steps[name]
-        is_work = any(isinstance(value, torch.Tensor) for value in tree_flatten(self._values[name])[0])
+        is_work = any(isinstance(value, torch.Tensor) for value in tree_leaves(self._values[name]))
         return (is_work or step["op"] == "setitem") and not DRAWS.fullmatch(step["op"])
 
     def failure_of(self, chosen: list[str]) -> _Failure | None:
@@ -108,7 +108,7 @@ class _Parts:
         inputs = [self._values[name] for name in graph["inputs"]]
         needs_gradient = [self._needs_gradient[name] for name in graph["inputs"]]
         verdict = _verdict(graph, inputs, needs_gradient)
-        return _Failure(graph, inputs, needs_gradient, verdict) if verdict and verdict["kind"] in FAULTS else None
+        return _Failure(graph, inputs, needs_gradient, verdict) if verdict and not verdict["ok"] else None
 
     def _graph_of(self, chosen: list[str]) -> Graph:
         kept = {*chosen, *(name for name, step in self._steps.items() if SWITCHES.fullmatch(step["op"]))}
@@ -135,7 +135,7 @@ def _verdict(graph: Graph, inputs: list[Any], needs_gradient: list[bool]) -> Jud
     scope: dict[str, Any] = {"torch": torch, "__name__": "graph"}
     call = GraphCall(inputs, needs_gradient, graph["modes"])
     try:
-        torch._dynamo.reset()
+        torch.compiler.reset()
         run_source("\n".join([*function_lines(graph), f"compiled = {compile_line(graph)}"]), "<graph>", scope)
         if graph["backward"]:
             call = call._replace(cotangents=_random_cotangents(scope["graph"], call))
@@ -148,9 +148,7 @@ def _random_cotangents(function: Callable[..., Any], call: GraphCall) -> dict[in
     """As the reproducer draws them."""
     with apart_from_script(call.modes):
         given = zip(strided_copies(call.inputs), call.needs_gradient)
-        results = tree_flatten(
-            function(*(value.requires_grad_().clone() if needs else value for value, needs in given))
-        )[0]
+        results = tree_leaves(function(*(value.requires_grad_().clone() if needs else value for value, needs in given)))
         torch.manual_seed(1)
         ends = {index: value for index, value in enumerate(results) if getattr(value, "requires_grad", False)}
         return {index: torch.randn(value.shape).to(value) for index, value in ends.items()}

@@ -31,8 +31,17 @@ class Shortcut(NamedTuple):
     steps: int  # from there to the long one
     middle: Middle | None  # None where the short call is the long one
     results: Tensors  # those that it can vouch for
-    growths: dict[str, Repetition]
+    repetitions: dict[str, Repetition]
     whole_periods: bool = False  # it holds only at lengths that are multiples of the period
+
+    def long_shape(self, name: str) -> list[int]:
+        dim, _, by = self.repetitions[name]
+        return [size + by * self.steps * (place == dim) for place, size in enumerate(self.results[name].shape)]
+
+    def describe(self) -> dict[str, Any]:
+        """What a reproducer needs to make the short call again."""
+        step = PERIOD if self.whole_periods else 1
+        return {"short": self.length, "middle": self.middle and list(self.middle), "step": step}
 
 
 def shortcut_for(work: Workload) -> Shortcut | None:
@@ -45,7 +54,7 @@ def shortcut_for(work: Workload) -> Shortcut | None:
         if len(found.results) == len(work.results):
             return found
         # The gradients that it leaves out are long sums. In float16 they overflow, and take the rest with them.
-        if work.dtype != "float16" and any(growth.by for growth in found.growths.values()):
+        if work.dtype != "float16" and any(repetition.by for repetition in found.repetitions.values()):
             partial = partial or found
     if sum(math.prod(work.shape_of(tensor)) for tensor in work.tensors) > _MOST_WRITTEN_OUT and length > _SHORTEST:
         return partial
@@ -73,8 +82,8 @@ def _shortcuts(work: Workload, length: int) -> Iterator[Shortcut]:
         whole_periods = fill is None and short % PERIOD == 0 and not _holding(forward, short + 2, Middle())[0]
         for signal_fill in (None, 0.0) if work.backward and grown else (None,):
             middle = Middle(fill, signal_fill, signal_dim)
-            results, growths = _holding(work, short, middle)
-            yield Shortcut(short, (length - short) // _STEP, middle, results, growths, whole_periods)
+            results, repetitions = _holding(work, short, middle)
+            yield Shortcut(short, (length - short) // _STEP, middle, results, repetitions, whole_periods)
 
 
 def _holding(work: Workload, short: int, middle: Middle) -> tuple[Tensors, dict[str, Repetition]]:
@@ -85,24 +94,27 @@ def _holding(work: Workload, short: int, middle: Middle) -> tuple[Tensors, dict[
         return {}, {}
     if not work.backward and first["output"].numel() > 1 and first["output"].max() == first["output"].min():
         return {}, {}  # the fill alone decides it
-    growths = {name: _growth(first[name], second[name]) for name in first}
-    held = {name: growth for name, growth in growths.items() if growth is not None}
+    repetitions = {name: _repetition(first[name], second[name]) for name in first}
+    held = {name: repetition for name, repetition in repetitions.items() if repetition is not None}
     return {name: first[name] for name in held}, held
 
 
-def _growth(first: Any, second: Any) -> Repetition | None:
+def _repetition(first: Any, second: Any) -> Repetition | None:
     import torch
 
     grown = [dim for dim, size in enumerate(first.shape) if size != second.shape[dim]]
     if len(grown) > 1 or not first.isfinite().all():
         return None
-    growth, predicted = Repetition(), first
+    repetition, predicted = Repetition(), first
     if grown:
         dim, size = grown[0], first.shape[grown[0]]
         by = second.shape[dim] - size
-        growth = Repetition(dim, (size - by) // 2, by)
+        repetition = Repetition(dim, (size - by) // 2, by)
         if not 0 < by <= size:
             return None
-        parts = first.narrow(dim, 0, growth.start + by), first.narrow(dim, growth.start, size - growth.start)
+        parts = (
+            first.narrow(dim, 0, repetition.start + by),
+            first.narrow(dim, repetition.start, size - repetition.start),
+        )
         predicted = torch.cat(parts, dim)
-    return growth if torch.allclose(predicted, second, rtol=1e-10, atol=1e-12) else None
+    return repetition if torch.allclose(predicted, second, rtol=1e-10, atol=1e-12) else None

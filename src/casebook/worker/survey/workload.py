@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from casebook.worker.emulators import own_emulator
 
@@ -158,16 +158,11 @@ def distinct(shape: list[int]) -> Any:
     return values[torch.arange(torch.Size(shape).numel()) % DISTINCT_VALUES].view(shape)
 
 
-@contextlib.contextmanager
-def own_work() -> Iterator[None]:
-    """Hidden from dispatch modes, but not from the emulator's, which stands for the device."""
-    import torch
+def own_work() -> Any:
+    """A context that is hidden from dispatch modes, but not from the emulator's, which stands for the device."""
+    from casebook.worker.torch_internals import hidden_from_modes
 
-    guards = [] if own_emulator() else [torch._C._DisableTorchDispatch()]
-    try:
-        yield
-    finally:
-        guards.clear()  # older releases undo a guard only when it is freed
+    return contextlib.nullcontext() if own_emulator() else hidden_from_modes()
 
 
 class Attempt:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import ctypes
-import functools
 import glob
 import importlib.machinery
 import mmap
@@ -18,13 +17,17 @@ from typing import Any, Callable
 
 import torch
 
-from casebook.worker.torch_internals import is_being_compiled
-from casebook.worker.watch.hooks import after_import, why_not_compile
+from casebook.worker.torch_internals import (
+    AOT_PACKAGES,
+    TORCH_FOLDER,
+    TORCHSCRIPT_TYPES,
+    is_method_of_cpp_class,
+)
+from casebook.worker.watch.hooks import after_import, intercepted, why_not_compile
 from casebook.worker.watch.messages import UncheckedOperator
 from casebook.worker.watch.places import is_installed
 
 _UNSEEN = "its kernels run outside torch's operators"
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OTHER_FRAMEWORKS = ("cupy", "jax", "numba.cuda", "pycuda", "pyopencl", "hip", "onnxruntime", "migraphx", "tensorflow")
 _KERNEL_LIBRARIES = (b"libtorch", b"c10.dll", b"amdhip64", b"libcudart")
 _HELPER = re.compile(rb"compile_worker|cdll\.LoadLibrary|exec\(input\(\)\)")  # Inductor's, and the hunt's own
@@ -40,14 +43,14 @@ class BlindSpots:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
         fusions = "its operators are seen, but not the kernels that it fuses them into"
-        for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        for script in TORCHSCRIPT_TYPES:
             self._notice(script, "__call__", _torchscript, fusions)
         self._notice(torch.cuda.CUDAGraph, "replay", lambda *_: "a CUDA graph", "its replays run no operator")
         self._notice(importlib.machinery.ExtensionFileLoader, "create_module", _extension, _UNSEEN, counted=False)
         self._notice(ctypes.CDLL, "__init__", _own_library, _UNSEEN, counted=False)
         self._notice(_thread, "start_new_thread", _bare_thread, "only those of the module threading are followed")
         after_import("triton.runtime.jit", lambda jit: self._notice(jit.JITFunction, "run", _triton_kernel, _UNSEEN))
-        for name in ("torch.export.pt2_archive._package", "torch._inductor.package.package"):
+        for name in AOT_PACKAGES:
             after_import(name, self._notice_packages)
         if why := why_not_compile():
             reason = f"it was turned off, as {why}, and plain operators ran in its place"
@@ -78,15 +81,13 @@ class BlindSpots:
         if not (original := getattr(holder, method, None)):
             return
 
-        @functools.wraps(original)
-        def noticed(*args: Any, **kwargs: Any) -> Any:
-            if not is_being_compiled():
-                with contextlib.suppress(Exception):
-                    if op := name(*args):
-                        self._calls[op, reason] += counted
+        def notice(args: Any, kwargs: Any) -> Any:
+            with contextlib.suppress(Exception):
+                if op := name(*args):
+                    self._calls[op, reason] += counted
             return original(*args, **kwargs)
 
-        setattr(holder, method, noticed)
+        setattr(holder, method, intercepted(original, notice))
 
 
 def unseen(op: str, reason: str, calls: int = 0) -> UncheckedOperator:
@@ -94,9 +95,7 @@ def unseen(op: str, reason: str, calls: int = 0) -> UncheckedOperator:
 
 
 def _torchscript(function: Any, *_: Any) -> str:
-    """The methods of torch's C++ classes, such as a process group's, are of the same type."""
-    is_native = hasattr(function, "owner") and str(function.owner._type()).startswith("__torch__.torch.classes.")
-    return "" if is_native else "TorchScript"
+    return "" if is_method_of_cpp_class(function) else "TorchScript"
 
 
 def _triton_kernel(kernel: Any, *_: Any) -> str:
@@ -104,7 +103,7 @@ def _triton_kernel(kernel: Any, *_: Any) -> str:
 
 
 def _extension(_: Any, spec: Any) -> str:
-    is_foreign = not spec.origin.startswith(_TORCH_FOLDER) and not spec.name.startswith(("functorch.", "triton."))
+    is_foreign = not spec.origin.startswith(TORCH_FOLDER) and not spec.name.startswith(("functorch.", "triton."))
     generated = spec.name.rpartition(".")[2] == "kernel" or "torchinductor" in spec.origin  # a compiled graph's
     # The user's own may be handed a tensor's address, whatever it links to.
     is_own = spec.origin.startswith((os.getcwd() + os.sep, sys.path[0] + os.sep)) and not is_installed(spec.origin)
@@ -123,7 +122,7 @@ def _bare_thread(*_: Any) -> str:
 
 def _is_called_by_user() -> bool:
     caller = sys._getframe()
-    while caller.f_back and caller.f_globals.get("__name__") in (__name__, "ctypes"):
+    while caller.f_back and caller.f_globals.get("__name__") in (__name__, intercepted.__module__, "ctypes"):
         caller = caller.f_back
     if caller.f_globals.get("__name__", "").startswith("casebook."):  # the emulator, which a clone does not install
         return False

@@ -17,11 +17,13 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
+from casebook.worker.oracle.call import is_capturing
 from casebook.worker.oracle.collectives import Collective, Sender, compare
-from casebook.worker.oracle.judgement import Judgement, Uncheckable
+from casebook.worker.oracle.judgement import NOT_FINITE, Judgement, Uncheckable, judgement
 from casebook.worker.oracle.reference import require_plain
 from casebook.worker.oracle.replacements import wrap_replaced_collectives
-from casebook.worker.torch_internals import is_being_compiled, unobserved
+from casebook.worker.torch_internals import default_store, is_coalescing, unobserved
+from casebook.worker.watch.hooks import intercepted
 from casebook.worker.watch.messages import CollectiveCall
 from casebook.worker.watch.sampler import Group, Sampler
 
@@ -72,9 +74,8 @@ class CollectiveChecker:
         wrap_replaced_collectives(self._checked_on_return)
 
     def _checked_on_return(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            if is_being_compiled() or self._postponed.checks is not None:
+        def run(args: Any, kwargs: Any) -> Any:
+            if self._postponed.checks is not None:
                 return function(*args, **kwargs)
             checks = self._postponed.checks = []
             try:
@@ -85,14 +86,14 @@ class CollectiveChecker:
                 check()
             return result
 
-        return checked
+        return intercepted(function, run)
 
     def _post(self, group: Group, operator: Any, args: Any, kwargs: Any) -> _Exchange | None:
-        collective, c10d = Collective(operator, args, kwargs), torch.distributed.distributed_c10d
+        collective = Collective(operator, args, kwargs)
         require_plain(collective.tensors)
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             raise Uncheckable("a CUDA graph was recording it", "out of sight")
-        if getattr(c10d._world, "pg_coalesce_state", None):
+        if is_coalescing():
             raise Uncheckable("it was put off, to be sent along with others")
         ranks = torch.distributed.get_process_group_ranks(collective.group)
         series = f"casebook/{collective.group.group_name}/{hash(tuple(ranks))}/{collective.kind}/{collective.elements}"
@@ -102,7 +103,7 @@ class CollectiveChecker:
             group.leave_unjudged("in part", "only a sample of the collectives of one kind and size is judged")
             return None
         self._withdraw_what_was_read()
-        store, exchange = c10d._get_default_store(), _Exchange(collective, f"{series}/{count}")
+        store, exchange = default_store(), _Exchange(collective, f"{series}/{count}")
         keys: list[str] = []
         self._posted[exchange.ticket] = store, collective.size, keys
         with unobserved():
@@ -120,7 +121,7 @@ class CollectiveChecker:
                     store.delete_key(key)
 
     def _check(self, group: Group, exchange: _Exchange, result: Any) -> None:
-        store = torch.distributed.distributed_c10d._get_default_store()
+        store = default_store()
         try:
             _wait_for(result[-1] if isinstance(result, tuple) else result, exchange.collective)
             with unobserved():
@@ -156,7 +157,7 @@ class CollectiveChecker:
                     )
         if not wrong:
             return None
-        return {"kind": "wrong result", "summary": f"{wrong:,} of {total:,} values are wrong: {example}"}
+        return judgement("wrong result", f"{wrong:,} of {total:,} values are wrong: {example}", NOT_FINITE)
 
 
 def _described(collective: Collective) -> CollectiveCall:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
 import os
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch
-from torch.utils._pytree import tree_flatten
 
 from casebook.worker.oracle.call import Outputs, strided_copies, tensors_in
 from casebook.worker.oracle.graph_judge import judge_compiled, judge_outputs
 from casebook.worker.oracle.graph_runs import GraphCall, current_modes, outputs_of
-from casebook.worker.oracle.judgement import FAULTS, Judgement, Uncheckable
+from casebook.worker.oracle.judgement import Judgement, Uncheckable
 from casebook.worker.oracle.reference import require_plain
 from casebook.worker.replay.capture import recipe_for
 from casebook.worker.replay.graph import graph_name
-from casebook.worker.torch_internals import unobserved
+from casebook.worker.torch_internals import (
+    after_backward_pass,
+    compiling_repeatably,
+    restarts_compilation,
+    tree_leaves,
+    unobserved,
+    uses_cuda_graphs,
+)
 from casebook.worker.watch.graph_capture import (
     as_python,
     compile_options,
@@ -32,7 +36,6 @@ from casebook.worker.watch.graph_capture import (
 from casebook.worker.watch.messages import Place
 from casebook.worker.watch.sampler import Group, Sampler
 
-_CUDA_GRAPHS = "triton.cudagraphs"
 _IN_ITS_PLACE = "so the same graph was compiled again {}, and checked in its place"
 
 
@@ -56,25 +59,23 @@ class _WatchedGraph:
             if not self._obstacle:
                 self._make_twin(backend, compile)
                 self._held = take_held_tensors_as_inputs(self._graph)
-        except torch._dynamo.exc.RestartAnalysis:  # as when it must take a rate of dropout for a constant
-            raise
         except Exception as error:
+            if restarts_compilation(error):  # as when it must take a rate of dropout for a constant
+                raise
             self._obstacle = f"a copy of it could not be compiled ({type(error).__name__})"
-        self._compiled = sampler.reporting_errors(self._name, compile)(module)
+        self._compiled = sampler.errors.following(self._name, compile)(module)
 
     def _make_twin(self, backend: Any, compile: Callable[[Any], Any]) -> None:
-        from torch._inductor import config
-
         settings = getattr(backend, "config", None)
         settings = settings if isinstance(settings, dict) else {}
         if drop_dropout(self._graph):
             self._caveat = "its dropout is random, " + _IN_ITS_PLACE.format("without dropout")
         elif draws_numbers(self._graph):
             self._caveat = "it draws random numbers, " + _IN_ITS_PLACE.format("with fixed ones")
-        elif settings.get(_CUDA_GRAPHS, config.triton.cudagraphs):
+        elif uses_cuda_graphs(settings):
             self._caveat = "a CUDA graph reuses its memory, " + _IN_ITS_PLACE.format("without one")
         if self._caveat:
-            with _settings_for_twin(settings):
+            with compiling_repeatably(settings):
                 self._twin = compile(copy_of(self._graph))
 
     def run(self, *args: Any) -> Any:
@@ -115,7 +116,7 @@ class _WatchedGraph:
             if gradient is None or sampler.thread.paused:
                 return
             if not cotangents:
-                torch.autograd.Variable._execution_engine.queue_callback(functools.partial(finish, len(sampler.faulty)))
+                after_backward_pass(functools.partial(finish, len(sampler.faulty)))
             with unobserved():
                 cotangents[index] = gradient.clone()
 
@@ -129,7 +130,7 @@ class _WatchedGraph:
                 sampler.attempt(group, self._is_right, call._replace(cotangents=dict(cotangents)))
             cotangents.clear()
 
-        for index, value in enumerate(tree_flatten(result)[0]):
+        for index, value in enumerate(tree_leaves(result)):
             if getattr(value, "grad_fn", None):
                 value.register_hook(functools.partial(receive, index))
 
@@ -145,9 +146,9 @@ class _WatchedGraph:
         except Exception as error:
             raise Uncheckable.from_error(error) from None
         group.checked += 1
-        if verdict["kind"] in FAULTS:
+        if not verdict["ok"]:
             self._found(group, call, verdict)
-        return verdict["kind"] not in FAULTS
+        return verdict["ok"]
 
     def _found(self, group: Group, call: GraphCall, verdict: Judgement) -> None:
         sampler = self._sampler
@@ -161,20 +162,3 @@ class _WatchedGraph:
         with unobserved():
             torch.save([list(call.inputs), list(call.needs_gradient)], path)
         sampler.tell({"name": group.name, "values": "saved", "saved": path})
-
-
-@contextlib.contextmanager
-def _settings_for_twin(own: dict[str, Any]) -> Iterator[None]:
-    """`own` are the backend's, which outrank the global ones: a mode such as "reduce-overhead" lies there."""
-    from torch._guards import TracingContext, tracing
-    from torch._inductor import config
-
-    chosen = {key: value for key, value in own.items() if key == _CUDA_GRAPHS}
-    own.update(dict.fromkeys(chosen, False))
-    # A backward pass is compiled later, from what the context remembers of the buffers that it may overwrite.
-    context = copy.copy(TracingContext.get())
-    try:
-        with config.patch({"fallback_random": True, _CUDA_GRAPHS: False}), tracing(context):
-            yield
-    finally:
-        own.update(chosen)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any, Callable
 import torch
 
 from casebook.worker.emulators import own_emulator
-from casebook.worker.torch_internals import ScriptMode
+from casebook.worker.torch_internals import DYNAMO, DispatchMode, intercept_backends, is_being_compiled
 
 # Given a captured graph, the backend and a function that compiles a graph with it, returns what to run in its place.
 GraphWrapper = Callable[[Any, Any, Callable[[Any], Any]], Callable[..., Any]]
@@ -37,26 +38,22 @@ def why_not_compile() -> str:
     return "that takes torch 2.5 or newer" if torch.__version__ < (2, 5) else ""
 
 
-def wrap_compiled_graphs(mode: ScriptMode, wrap: GraphWrapper) -> None:
+def wrap_compiled_graphs(mode: DispatchMode, wrap: GraphWrapper) -> None:
     """However the script asks for it, and with whatever backend, each graph passes through one method of Dynamo."""
     if why_not_compile():
         os.environ["TORCHDYNAMO_DISABLE"] = os.environ["TORCH_COMPILE_DISABLE"] = "1"
         return
+    after_import(DYNAMO, lambda _: intercept_backends(mode, wrap))
 
-    def hook(dynamo: Any) -> None:
-        output_graph = dynamo.output_graph.OutputGraph
-        call_backend = output_graph.call_user_compiler
 
-        def call_user_compiler(output: Any, graph: Any, *rest: Any) -> Any:
-            if output.export:
-                return call_backend(output, graph, *rest)
-            return wrap(graph, output.compiler_fn, lambda chosen: call_backend(output, chosen, *rest))
+def intercepted(function: Callable[..., Any], run: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """A function that looks like this one and calls `run(args, kwargs)`, except while Dynamo traces it."""
 
-        output_graph.call_user_compiler = call_user_compiler
-        # Between two graphs, operators reach the mode while Dynamo compiles every function that is called.
-        type(mode).__torch_dispatch__ = dynamo.disable(type(mode).__torch_dispatch__)
+    @functools.wraps(function)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if is_being_compiled() else run(args, kwargs)
 
-    after_import("torch._dynamo", hook)
+    return stand_in
 
 
 def after_import(name: str, hook: Callable[[Any], None]) -> None:

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import re
 import threading
 import time
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Callable, Tuple
 from weakref import WeakSet
 
 import torch
 
-from casebook.worker.oracle.call import Call, tensors_in
+from casebook.worker.oracle.call import Call, is_capturing, tensors_in, wait_for_gpu
 from casebook.worker.oracle.replacements import wrap_replacements
 from casebook.worker.replay.graph import graph_name
-from casebook.worker.torch_internals import ScriptMode, entered, is_being_compiled, is_rehearsal
+from casebook.worker.torch_internals import (
+    DispatchMode,
+    compiled_functions_behind,
+    entered,
+    is_rehearsal,
+)
 from casebook.worker.watch.blind_spots import BlindSpots
 from casebook.worker.watch.graph_capture import operators_in
-from casebook.worker.watch.hooks import follow_threads, wrap_compiled_graphs
+from casebook.worker.watch.hooks import follow_threads, intercepted, wrap_compiled_graphs
 from casebook.worker.watch.messages import Reading, Readings, Site
 from casebook.worker.watch.places import Places
 
@@ -39,7 +43,7 @@ class _ThreadState(threading.local):
     site = Site("", "", "", False)
 
 
-class Meter(ScriptMode):
+class Meter(DispatchMode):
     """A *step* is a move from one site to another. Stacks that run other operators still take the same steps."""
 
     def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
@@ -67,13 +71,7 @@ class Meter(ScriptMode):
         return self._meet(str(operator), operator, args, kwargs or {}, arrived)
 
     def _measured(self, name: str, function: Any) -> Any:
-        @functools.wraps(function)
-        def measured(*args: Any, **kwargs: Any) -> Any:
-            if is_being_compiled():
-                return function(*args, **kwargs)
-            return self._meet(name, function, args, kwargs, time.perf_counter())
-
-        return measured
+        return intercepted(function, lambda args, kwargs: self._meet(name, function, args, kwargs, time.perf_counter()))
 
     def _measured_graph(self, module: Any, backend: Any, compile: Callable[[Any], Any]) -> Any:
         operators = operators_in(module)
@@ -84,7 +82,7 @@ class Meter(ScriptMode):
         def measured(*args: Any) -> Any:
             result = self._meet(name, compiled, args, {}, time.perf_counter())
             self._places.note_forward()
-            for function in _compiled_functions_behind(result):
+            for function in (it for tensor in tensors_in(result) for it in compiled_functions_behind(tensor)):
                 if function not in self._backward_passes:
                     self._backward_passes.add(function)
                     function.backward = staticmethod(self._measured_backward(backward_name, function.backward))
@@ -109,8 +107,8 @@ class Meter(ScriptMode):
         }
 
     def _meet(self, name: str, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
-        thread, is_recorded = self._thread, torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if self._blind_spots.is_in_forked_child() or thread.paused or is_recorded:
+        thread = self._thread
+        if self._blind_spots.is_in_forked_child() or thread.paused or is_capturing():
             return function(*args, **kwargs)
         site = self._places.site()
         tensors = [tensor for tensor in tensors_in([*args, *kwargs.values()])[:8] if not tensor.is_nested]
@@ -142,10 +140,10 @@ class Stopwatch(Meter):
 
     def _measure(self, reading: Reading, function: Any, args: Any, kwargs: Any, arrived: float) -> Any:
         def timed() -> tuple[Any, float]:
-            _wait_for_gpu()
+            wait_for_gpu()
             started = time.perf_counter()
             result = function(*args, **kwargs)
-            _wait_for_gpu()
+            wait_for_gpu()
             return result, time.perf_counter() - started
 
         is_warm, pause = reading["calls"] > 1, max(0.0, arrived - self._left)
@@ -227,19 +225,6 @@ class _HostMemory:
         # Libraries' code is paged in as it is first run, and is no memory of the script's.
         now, most, code = (int(fields[name]) * 1024 for name in (b"VmRSS", b"VmHWM", b"RssFile"))
         return now - code - self._start, most - code - self._start
-
-
-def _compiled_functions_behind(result: Any) -> Iterator[Any]:
-    """A graph's backward pass is one autograd function, which made its results or the tensors that they view."""
-    for tensor in tensors_in(result):
-        for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)):
-            if node and type(node).__name__ == "CompiledFunctionBackward":
-                yield node._forward_cls
-
-
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
 
 
 def _can_repeat(name: str, function: Any, args: Any, kwargs: Any) -> bool:

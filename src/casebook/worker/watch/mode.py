@@ -6,35 +6,41 @@ import contextlib
 import functools
 from typing import Any, Callable, Iterator
 
-import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from casebook.worker.emulators import own_emulator
 from casebook.worker.oracle.axes import has_rule
-from casebook.worker.oracle.call import resolve, tensors_in
+from casebook.worker.oracle.call import tensors_in, wait_for_gpu
 from casebook.worker.oracle.clean_process import share_through
 from casebook.worker.oracle.families import does_arithmetic, family_of
 from casebook.worker.oracle.replacements import unwrapped_replacements, wrap_replacements
-from casebook.worker.torch_internals import ScriptMode, entered, is_being_compiled, is_rehearsal
+from casebook.worker.torch_internals import (
+    DispatchMode,
+    count_dispatch_modes,
+    entered,
+    has_function_modes,
+    has_kernel,
+    is_being_compiled,
+    is_rehearsal,
+    kernel_of,
+    schema_of,
+    views_tracked,
+)
 from casebook.worker.watch.blind_spots import BlindSpots, unseen
 from casebook.worker.watch.collective_checks import CollectiveChecker
 from casebook.worker.watch.graph_checks import watch_graph
-from casebook.worker.watch.hooks import follow_threads, wrap_compiled_graphs
+from casebook.worker.watch.hooks import follow_threads, intercepted, wrap_compiled_graphs
 from casebook.worker.watch.messages import Note, Tally
 from casebook.worker.watch.operator_checks import OperatorChecker
 from casebook.worker.watch.places import Places
 from casebook.worker.watch.sampler import Group, Sampler
 
 _UNNOTICED = "the script replaced it, and only the operators that the replacement calls were checked"
+_OF_OPERATORS, _FOR_ANY_DEVICE = "CompositeImplicitAutograd", "CompositeExplicitAutograd"  # kinds of kernel
 _BOOKKEEPING = ("prim.", "profiler.", "c10d.barrier", "c10d.monitored_barrier", "_c10d_functional.wait_tensor")
-# A device works behind the script, so its error may surface in one of these, outside any operator.
-_WAITS = (
-    *(f"torch.{holder}.synchronize" for holder in ("cuda", "cuda.Stream", "cuda.Event", "accelerator")),
-    *("torch.cuda.CUDAGraph.replay", "torch.distributed.Work.wait", "torch.autograd.backward", "torch.autograd.grad"),
-)
 
 
-class WatchMode(ScriptMode):
+class WatchMode(DispatchMode):
     def __init__(self, places: Places, folder: str, running: Any, tell: Callable[[Note], None]) -> None:
         super().__init__()
         share_through(folder)
@@ -43,7 +49,6 @@ class WatchMode(ScriptMode):
         self._blind_spots = BlindSpots()
         self._operators: dict[int, Any] = {}  # by id: None, or the one group of an operator that computes nothing
         self._special: dict[int, Callable[..., Any]] = {}  # by id, what runs an operator that is not judged as it is
-        self._has_function_modes = bool(getattr(torch._C, "_len_torch_function_stack", int)())
 
     @contextlib.contextmanager
     def beneath_script(self) -> Iterator[None]:
@@ -53,20 +58,13 @@ class WatchMode(ScriptMode):
         self._blind_spots.look_out()
         wrap_compiled_graphs(self, functools.partial(watch_graph, self.sampler, self._folder))
         follow_threads(self._beneath_thread)
-        self._follow_waits()
+        self.sampler.errors.follow_waits()
         with self._beneath_thread(), contextlib.ExitStack() as modes:
-            if self._has_function_modes:
+            if has_function_modes():
                 modes.enter_context(_AboveFunctionModes(self._watched))
             yield
-            if torch.cuda.is_initialized():  # an error of the last calls may not have surfaced yet
-                with contextlib.suppress(Exception):
-                    torch.cuda.synchronize()
-
-    def _follow_waits(self) -> None:
-        for name in _WAITS:
-            holder, _, attribute = name.rpartition(".")
-            with contextlib.suppress(AttributeError):  # not in this build
-                setattr(resolve(holder), attribute, self.sampler.reporting_errors(name, resolve(name)))
+            with contextlib.suppress(Exception):
+                wait_for_gpu()  # an error of the last calls may not have surfaced yet
 
     def _beneath_thread(self) -> Any:
         self.sampler.thread.is_new = True
@@ -94,20 +92,18 @@ class WatchMode(ScriptMode):
         return sampler.observe(group, self._checker, operator, args, kwargs)
 
     def _meet(self, operator: Any) -> Group | None:
-        name, schema = str(operator), getattr(operator, "_schema", None)
+        name, schema = str(operator), schema_of(operator)
         results = schema.returns if schema else []
         is_view = any(result.alias_info and not result.alias_info.is_write for result in results)
         passive = is_view or name.startswith(_BOOKKEEPING) or "Tensor" not in str(schema or "Tensor")
         if name.startswith("aten."):
             passive = passive or not does_arithmetic(family_of(name))
-            keys = [key for key in ("CompositeImplicitAutograd", "CPU", "CUDA") if _has_kernel(operator, key)]
-            if keys == ["CompositeImplicitAutograd"] and hasattr(operator, "_op_dk"):
+            keys = [key for key in (_OF_OPERATORS, "CPU", "CUDA") if has_kernel(operator, key)]
+            if keys == [_OF_OPERATORS] and kernel_of(operator, _OF_OPERATORS):
                 self._special[id(operator)] = self._run_layer
         elif name.startswith("c10d.") and not passive:
             self._special[id(operator)] = self._collectives.observe
-        elif (
-            name.startswith("_c10d_functional.") and not passive and _has_kernel(operator, "CompositeExplicitAutograd")
-        ):
+        elif name.startswith("_c10d_functional.") and not passive and has_kernel(operator, _FOR_ANY_DEVICE):
             self._special[id(operator)] = self._run_functional_collective
         group = self.sampler.new_group(name) if passive else None
         if group:
@@ -117,28 +113,25 @@ class WatchMode(ScriptMode):
 
     def _run_layer(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Inference mode hands over whole layers; their parts are what runs."""
-        if _other_modes():
+        if count_dispatch_modes() > bool(own_emulator()):  # the emulator's mode stands for hardware
             return self._pass_on(self._operators[id(operator)], operator, args, kwargs)
         # A mode runs with views untracked, but matmul picks mm or bmm by whether a weight's view needs gradients.
-        with entered(self), _views_tracked():
-            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        with entered(self), views_tracked():
+            return kernel_of(operator, _OF_OPERATORS)(*args, **kwargs)
 
     def _run_functional_collective(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """It makes room for its result, and calls a plain collective."""
         with entered(self):
-            return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+            return kernel_of(operator, _FOR_ANY_DEVICE)(*args, **kwargs)
 
     def _watched(self, name: str, function: Any) -> Any:
-        @functools.wraps(function)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if is_being_compiled():
-                return function(*args, **kwargs)
+        def run(args: Any, kwargs: Any) -> Any:
             sampler, has_tensors = self.sampler, tensors_in([*args, *kwargs.values()])
             if self._blind_spots.is_in_forked_child() or sampler.thread.paused or not has_tensors:
                 return function(*args, **kwargs)
             return sampler.observe(sampler.count(name, name, args, kwargs), self._checker, function, args, kwargs)
 
-        return watched
+        return intercepted(function, run)
 
     def tally(self, final: bool = False) -> Tally:
         tally = self.sampler.tally()
@@ -163,20 +156,3 @@ class _AboveFunctionModes(TorchFunctionMode):
         if name.startswith("torch.") and has_rule(family_of(name)):
             function = self._watched(name, function)
         return function(*args, **(kwargs or {}))
-
-
-def _views_tracked() -> Any:
-    guard = getattr(torch._C, "_SetExcludeDispatchKeyGuard", None)  # not in the oldest releases
-    if guard and torch.is_inference_mode_enabled():
-        return guard(torch._C.DispatchKey.ADInplaceOrView, False)
-    return contextlib.nullcontext()
-
-
-def _has_kernel(operator: Any, key: str) -> bool:
-    name = ".".join(filter(None, [operator._schema.name, operator._schema.overload_name]))
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
-
-
-def _other_modes() -> int:
-    """The emulator's mode stands for hardware, and does not count."""
-    return int(torch._C._len_torch_dispatch_stack()) - bool(own_emulator())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from casebook.worker.oracle.call import Call, Outputs, before_running, own_random_numbers, strided_copies, tensors_in
 from casebook.worker.oracle.clean_process import judge_cleanly
-from casebook.worker.oracle.judgement import FAULTS, Judgement, Uncheckable
+from casebook.worker.oracle.judgement import Judgement, Uncheckable
 from casebook.worker.oracle.reference import require_checkable, require_plain
 from casebook.worker.oracle.replacements import is_replaced_by_script
 from casebook.worker.replay.capture import describe, is_worth_saving, save_inputs
@@ -75,10 +75,10 @@ class OperatorChecker:
 
     def _is_faulty(self, group: Group, call: Call, outputs: Outputs) -> bool:
         verdict = judge_cleanly(call, outputs)
-        if verdict["kind"] in FAULTS and self._sampler.has_threads:
+        if not verdict["ok"] and self._sampler.has_threads:
             call, verdict = _judged_on_copies(call)
-            group.caveat = group.caveat or ("" if verdict["kind"] in FAULTS else _RACED)
-        if verdict["kind"] in FAULTS:
+            group.caveat = group.caveat or ("" if not verdict["ok"] else _RACED)
+        if not verdict["ok"]:
             self._found(call, verdict)
             return True
         if verdict.get("same_kernel"):

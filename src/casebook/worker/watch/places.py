@@ -15,10 +15,16 @@ from typing import Any, NamedTuple
 import torch
 
 from casebook.worker.replay.graph import Line
+from casebook.worker.torch_internals import (
+    TORCH_FOLDER,
+    is_generated,
+    newest_node_number,
+    running_node_number,
+    uncompiled,
+)
 from casebook.worker.watch.messages import Place, Site
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (sysconfig.get_paths()["stdlib"] + os.sep, _TORCH_FOLDER)
+_LIBRARIES = (sysconfig.get_paths()["stdlib"] + os.sep, TORCH_FOLDER)
 _NODES_KEPT = 100_000
 
 
@@ -32,19 +38,19 @@ class Places:
         """Files are named from `folder`."""
         self._script, self._folder = script, folder + os.sep
         self._is_own = functools.lru_cache(maxsize=None)(self._belongs_to_user)
-        self._forward: dict[int, _Spot] = {}  # by the number of the autograd node that was made there
-        self._next_node = getattr(torch.autograd, "_get_sequence_nr", None)
+        self._forward: dict[int | None, _Spot] = {}  # by the number of the autograd node that was made there
         self._layer_names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
 
     def note_forward(self) -> None:
-        if self._next_node and self._next_node() - 1 not in self._forward:
+        """Remember the user's line that made the newest autograd node."""
+        if (node := newest_node_number()) is not None and node not in self._forward:
             spot = self._spot(sys._getframe())
             if spot.line:
-                self._forward[self._next_node() - 1] = spot
-                self._forward.pop(self._next_node() - 1 - _NODES_KEPT, None)
+                self._forward[node] = spot
+                self._forward.pop(node - _NODES_KEPT, None)
 
     def here(self) -> Place:
-        spot, forward = self._spot(sys._getframe()), self._forward_spot()
+        spot, forward = self._spot(sys._getframe()), self._forward.get(running_node_number())
         if not spot.line:
             # A GPU's backward pass runs in a thread of its own, while the script waits at its call of backward().
             spot = self._spot(sys._current_frames().get(threading.main_thread().ident or 0))
@@ -61,16 +67,12 @@ class Places:
         line = place["forward"] or place["line"] or {"location": "", "code": ""}
         return Site(line["location"], line["code"], place["layer"] or "", place["forward"] is not None)
 
-    def _forward_spot(self) -> _Spot | None:
-        node: Any = getattr(torch._C, "_current_autograd_node", lambda: None)()
-        return self._forward.get(node._sequence_nr()) if hasattr(node, "_sequence_nr") else None
-
     def _spot(self, frame: Any) -> _Spot:
         line, modules = None, []
         while frame is not None:
             if frame.f_code.co_name == "_call_impl":
                 modules.append(frame.f_locals.get("self"))
-            elif not line and self._is_own(frame.f_code.co_filename) and not _is_generated(frame):
+            elif not line and self._is_own(frame.f_code.co_filename) and not is_generated(frame):
                 line = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
         modules = [module for module in modules if isinstance(module, torch.nn.Module)]
@@ -82,8 +84,8 @@ class Places:
         except TypeError:  # a module that compares by value has no hash
             names = {}
         if id(layer) not in names:
-            names.update({id(module): _uncompiled(name) for name, module in model.named_modules()})
-        return names.get(id(layer)) or type(layer._modules.get("_orig_mod", layer)).__name__
+            names.update({id(module): _without_wrappers(name) for name, module in model.named_modules()})
+        return names.get(id(layer)) or type(uncompiled(layer)).__name__
 
     def _belongs_to_user(self, path: str) -> bool:
         start_up = os.path.basename(path) in ("sitecustomize.py", "usercustomize.py")
@@ -101,11 +103,6 @@ def is_installed(path: str) -> bool:
     return path.startswith(_LIBRARIES) or "site-packages" in path or "dist-packages" in path
 
 
-def _is_generated(frame: Any) -> bool:
-    """Inductor's code lies in a cache folder, which may be anywhere."""
-    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
-
-
-def _uncompiled(name: str) -> str:
-    """torch.compile wraps a module in another."""
+def _without_wrappers(name: str) -> str:
+    """A layer's name without the modules that torch.compile wraps it in."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -1,11 +1,9 @@
-"""On the book's emulator, keeps count of where a script's operators ran. The watch's own work is left out."""
+"""Counts a script's calls in groups, and decides which of them are judged."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import os
 import threading
 import time
 from collections import Counter
@@ -13,12 +11,12 @@ from typing import Any, Callable, Protocol
 
 import torch
 
-from casebook.worker.emulators import is_unsupported, own_emulator, take_activity
-from casebook.worker.errors import FAULTY_KINDS, classify_exception, error_chain, spell_error
+from casebook.worker.emulators import own_emulator, take_activity
+from casebook.worker.oracle.call import is_capturing
 from casebook.worker.oracle.judgement import BEYOND_JUDGING, Cause, Uncheckable
 from casebook.worker.oracle.reference import RANDOM
 from casebook.worker.replay.settings import Settings
-from casebook.worker.torch_internals import is_being_compiled
+from casebook.worker.watch.error_reports import ErrorReporter, wait_for_stream
 from casebook.worker.watch.messages import Note, OperatorCounts, Tally
 from casebook.worker.watch.places import Places
 
@@ -31,8 +29,10 @@ _Tensor = torch.Tensor
 
 
 class EmulatorCounts:
+    """Where the script's operators ran, on the book's emulator. The watch's own work is left out."""
+
     def __init__(self) -> None:
-        self.emulated = own_emulator() is not None
+        self.is_present = own_emulator() is not None
         self._on_amd: Counter[tuple[str, str]] = Counter()
         self._on_cpu: Counter[str] = Counter()
         self.lacks: dict[str, None] = {}
@@ -100,7 +100,7 @@ class Sampler:
 
     def __init__(self, places: Places, running: Any, tell: Callable[[Note], None]) -> None:
         self._running, self.tell = running, tell
-        self.places, self.ledger, self.thread = places, EmulatorCounts(), _ThreadState()
+        self.places, self.emulator, self.thread = places, EmulatorCounts(), _ThreadState()
         self.settings = Settings()
         self._groups: dict[Any, Group] = {}
         self._numbers, self._calls = itertools.count(1), 0
@@ -109,9 +109,7 @@ class Sampler:
         self.faulty: set[str] = set()
         self.first_fault_at: float | None = None
         self.raised: tuple[BaseException, int] | None = None
-        self._raisers: set[str] = set()  # the names of the calls whose errors were told
-        self._last_error: BaseException | None = None
-        self._is_device_lost, self._process = False, os.getpid()
+        self.errors = ErrorReporter(self._announce, lambda: bool(self.thread.paused or self.thread.inside))
 
     @property
     def is_checking(self) -> bool:
@@ -167,7 +165,7 @@ class Sampler:
         if not self.wants(group.name):
             group.due = float("inf")
             return False
-        if self.ledger.emulated:  # beside an emulated kernel, a check costs little
+        if self.emulator.is_present:  # beside an emulated kernel, a check costs little
             return True
         if self._checking_repeats < _FREE_SECONDS[torch.cuda.is_initialized()]:
             return True
@@ -189,55 +187,23 @@ class Sampler:
             self.raised = error, group.number
             if not group.cause:
                 group.leave_unjudged("raised", "it raised an error")
-            self._report(error, group.name, {"raised_in": group.number})
+            self.errors.report(error, group.name, {"raised_in": group.number})
             raise
         finally:
             self._running[0], thread.inside = last, outer
 
-    def reporting_errors(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with any error of the device or a library that surfaces in it told under `name`."""
-
-        @functools.wraps(function)
-        def reported(*args: Any, **kwargs: Any) -> Any:
-            if is_being_compiled():
-                return function(*args, **kwargs)
-            try:
-                return function(*args, **kwargs)
-            except Exception as error:
-                if not (self.thread.paused or self.thread.inside) and os.getpid() == self._process:
-                    self._report(error, name, {})
-                raise
-
-        return reported
-
-    def _report(self, error: Exception, name: str, note: Note) -> None:
-        """Tell of an error of the device or a library at once, since the script may catch it."""
-        is_new = not (self._is_device_lost or any(link is self._last_error for link in error_chain(error)))
-        if not is_new or is_unsupported(error) or classify_exception(error) not in FAULTY_KINDS:
-            return
-        self._last_error = error
-        self.thread.faults += 1
-        if name not in self._raisers and len(self._raisers) < _MOST_FAULTS:
-            self._raisers.add(name)
-            self.tell({"name": name, "place": self.places.here(), "raised": spell_error(error), **note})
-            self.first_fault_at = self.first_fault_at or time.monotonic()
-        self._is_device_lost = True  # unless it still answers, every later call raises the same error
-        with contextlib.suppress(Exception):
-            _wait_for_device()
-            self._is_device_lost = False
-
     def run_and_check(self, group: Group, checker: Checker, function: Any, args: Any, kwargs: Any) -> Any:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             group.leave_unjudged("out of sight", "a CUDA graph was recording it")
             return self.run(group, function, args, kwargs)
         prepared = self.attempt(group, checker.prepare, args, kwargs)
         thread = self.thread
         faults, random_calls = thread.faults, thread.random_calls
         try:
-            with self.settings.ignoring_variables() if self.ledger.emulated else contextlib.nullcontext():
+            with self.settings.ignoring_variables() if self.emulator.is_present else contextlib.nullcontext():
                 result = self.run(group, _waited_for(function), args, kwargs)
         finally:
-            if off_kernels := self.ledger.enter():
+            if off_kernels := self.emulator.enter():
                 group.leave_unjudged(off_kernels.cause, str(off_kernels))
         # Inside a function, an operator may have been random, or have been blamed already.
         drew = thread.random_calls != random_calls and not group.caveat
@@ -252,7 +218,7 @@ class Sampler:
         """Nothing that goes wrong in a check may reach the script."""
         started = time.monotonic()
         self.thread.paused, self._running[1] = True, group.number
-        self.ledger.enter()
+        self.emulator.enter()
         try:
             return step(group, *arguments)
         except Exception as error:
@@ -263,7 +229,7 @@ class Sampler:
                 torch.cuda.empty_cache()
             return None
         finally:
-            self.ledger.skip()
+            self.emulator.skip()
             self.thread.paused, self._running[1] = False, 0
             seconds = time.monotonic() - started
             group.seconds += seconds
@@ -272,6 +238,9 @@ class Sampler:
 
     def blame(self, name: str, note: Note) -> None:
         self.faulty.add(name)
+        self._announce(name, note)
+
+    def _announce(self, name: str, note: Note) -> None:
         self.thread.faults += 1
         self.tell({"name": name, "place": self.places.here(), **note})
         self.first_fault_at = self.first_fault_at or time.monotonic()
@@ -295,8 +264,8 @@ class Sampler:
                 for (op, cause, reason), calls in unchecked.most_common()
             ],
         }
-        if self.ledger.emulated:
-            tally["operators"], tally["lacks"] = self.ledger.operators(), list(self.ledger.lacks)
+        if self.emulator.is_present:
+            tally["operators"], tally["lacks"] = self.emulator.operators(), list(self.emulator.lacks)
         return tally
 
     def unjudged(self) -> list[tuple[int, Cause]]:
@@ -308,7 +277,7 @@ class Sampler:
             return "in part", group.caveat
         if group.cause:
             return group.cause, group.reason
-        if self.faulty or self._raisers:
+        if self.first_fault_at:
             return "after a fault", "it came after a fault in it, or after five faults"
         return "check failed", "the script ended before it was judged"
 
@@ -331,12 +300,7 @@ def _waited_for(function: Any) -> Any:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        _wait_for_device()
+        wait_for_stream()
         return result
 
     return run
-
-
-def _wait_for_device() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()

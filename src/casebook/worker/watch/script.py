@@ -137,7 +137,7 @@ def watch_here(folder: str, program: Invocation, limits: TimeLimits | None, send
 
     with heartbeat(folder, tell, pulse, limits), watch.beneath_script():
         ending, error = run_as_main(script)
-    sampler.ledger.enter()
+    sampler.emulator.enter()
     tell({"tally": watch.tally(final=True), "unjudged": sampler.unjudged()})
     ending["raised_in"] = sampler.raised[1] if sampler.raised and sampler.raised[0] is error else None
     return ending
