@@ -141,3 +141,13 @@ def test_replacing_a_function_that_computes_nothing_raises_no_alarm(hunt):
         torch.empty_like(torch.ones(3))
     """
     assert hunt(source).returncode == 0
+
+
+def test_the_watch_keeps_no_tensor_alive_that_it_could_not_judge(hunt):
+    script = """
+    import gc, weakref, torch
+    gc.disable()
+    assert weakref.ref(torch.randn(3))() is None
+    torch.ones(3).exp()
+    """
+    assert hunt(script).returncode == 0

@@ -45,7 +45,7 @@ def python():
     if not (folder / "bin" / "python").exists():
         if not shutil.which("micromamba"):
             pytest.skip("micromamba is not installed")
-        packages = ["python=3.8", "pytorch-cpu=1.13.0"]
+        packages = ["python=3.8", "pytorch=1.13.0=cpu*"]
         subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", *packages], check=True)
     return str(folder / "bin" / "python")
 

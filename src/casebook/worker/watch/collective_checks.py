@@ -100,7 +100,9 @@ class CollectiveChecker:
         self._counts[series] += 1
         count = self._counts[series]
         if count > _FIRST_CALLS[collective.elements > _STRETCH] and count & (count - 1):
-            group.leave_unjudged("in part", "only a sample of the collectives of one kind and size is judged")
+            group.leave_unjudged(
+                Uncheckable("only a sample of the collectives of one kind and size is judged", "in part")
+            )
             return None
         self._withdraw_what_was_read()
         store, exchange = default_store(), _Exchange(collective, f"{series}/{count}")

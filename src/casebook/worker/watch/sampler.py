@@ -74,8 +74,8 @@ class Group:
         self.reason = ""  # the same in words
         self.caveat = ""  # what its checks leave out
 
-    def leave_unjudged(self, cause: Cause, reason: str) -> None:
-        self.cause, self.reason = cause, reason
+    def leave_unjudged(self, why: Uncheckable) -> None:
+        self.cause, self.reason = why.cause, str(why)
 
 
 class Checker(Protocol):
@@ -186,7 +186,7 @@ class Sampler:
         except Exception as error:
             self.raised = error, group.number
             if not group.cause:
-                group.leave_unjudged("raised", "it raised an error")
+                group.leave_unjudged(Uncheckable("it raised an error", "raised"))
             self.errors.report(error, group.name, {"raised_in": group.number})
             raise
         finally:
@@ -194,7 +194,7 @@ class Sampler:
 
     def run_and_check(self, group: Group, checker: Checker, function: Any, args: Any, kwargs: Any) -> Any:
         if is_capturing():
-            group.leave_unjudged("out of sight", "a CUDA graph was recording it")
+            group.leave_unjudged(Uncheckable("a CUDA graph was recording it", "out of sight"))
             return self.run(group, function, args, kwargs)
         prepared = self.attempt(group, checker.prepare, args, kwargs)
         thread = self.thread
@@ -204,11 +204,11 @@ class Sampler:
                 result = self.run(group, _waited_for(function), args, kwargs)
         finally:
             if off_kernels := self.emulator.enter():
-                group.leave_unjudged(off_kernels.cause, str(off_kernels))
+                group.leave_unjudged(off_kernels)
         # Inside a function, an operator may have been random, or have been blamed already.
         drew = thread.random_calls != random_calls and not group.caveat
         if drew:
-            group.leave_unjudged("random", RANDOM)
+            group.leave_unjudged(Uncheckable(RANDOM, "random"))
         if prepared and not off_kernels and not drew and thread.faults == faults:
             self.attempt(group, checker.check, prepared, result)
         thread.random_calls += group.cause == "random"
@@ -222,10 +222,10 @@ class Sampler:
         try:
             return step(group, *arguments)
         except Exception as error:
-            why = Uncheckable.from_error(error, in_reference=False)
-            group.leave_unjudged(why.cause, str(why))
+            # A variable that held the error would keep this frame alive, and with it the script's tensors.
+            group.leave_unjudged(Uncheckable.from_error(error, in_reference=False))
             group.due = float("inf")
-            if why.cause == "no memory" and torch.cuda.is_initialized():
+            if group.cause == "no memory" and torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
             return None
         finally:
