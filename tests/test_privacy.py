@@ -91,3 +91,15 @@ def test_no_published_run_loses_anything():
     for path in (ROOT / "results").glob("*/**/*.*"):
         stored = json.loads(path.read_bytes())
         assert scrub_strings(stored, without_secrets, skip={"image/png"}) == stored, path
+
+
+def test_no_file_of_a_run_holds_a_secret(project, casebook, quick_python):
+    said = f"hf_{RANDOM[:34]} was refused by https://ada:hunter2@10.1.2.3/a"
+    notebook = project / "notebooks/one.py"
+    raising = notebook.read_text().replace("    if os.path", "    raise OSError(os.environ['SAID'])\n    if os.path")
+    notebook.write_text(raising.replace('note = ""', 'note = ""\npassword = ""') + "print(note)\nraise OSError(note)\n")
+    options = ["-p", f"note={said}", "-p", "password=hunter3", "--python", quick_python(SAID=said)]
+    casebook("run", "one", *options, cwd=project)
+    stored = "".join(path.read_text() for path in (project / "runs").rglob("*") if path.is_file())
+    assert "<secret> was refused by https://<secret>@<address>/a" in stored
+    assert [secret for secret in (RANDOM[:12], "hunter", "10.1.2.3") if secret in stored] == []

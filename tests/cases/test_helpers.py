@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from casebook import CasebookError
-from casebook.cases import find_case
-from casebook.cases.parameters import case_digest, helpers_of
+from casebook.cases import find_case, load_case
+from casebook.cases.parameters import case_code, case_digest, helpers_of
+from casebook.faults.reproducer import make_reproducer, script_to_offer
 from casebook.project import ROOT
 from casebook.stack import Stack, helper_modules
 from casebook.stack.probe_source import source_of
@@ -99,6 +100,12 @@ def test_a_helper_travels_to_the_stack_and_into_a_reproducer(probe_in, stack, tm
     exec(alone, scope := {"__name__": "__main__"})
     sys.modules.pop("for_the_stack", None)
     assert scope[probe.__name__]() == value
+
+    case = load_case(tmp_path / "the-notebook.py")
+    stored, own_code = make_reproducer(case, "a.py", probe, [{}]), "\n".join(case_code(case))
+    assert script_to_offer(stored, case, own_code)
+    foreign = stored.model_copy(update={"source": stored.source.replace("\ndef ", "\nprint(1)\ndef ", 1)})
+    assert script_to_offer(foreign, case, own_code) is None
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import typer
 
 from casebook.faults.ledger import Ledger
+from casebook.privacy import scrub_strings, without_secrets
 from casebook.terminal import print_json, progress
 
 _MOST_PROBLEMS = 12
@@ -18,7 +19,7 @@ def finish(
     if document is None:
         print_summary()
     else:
-        print_json(document)
+        print_json(scrub_strings(document, without_secrets, skip={"files", "run"}))  # those two hold paths
     problems = ledger.problems
     for problem in problems[:_MOST_PROBLEMS]:
         progress(f"casebook: {problem}")

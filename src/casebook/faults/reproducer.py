@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any
 
 from casebook.cases import Case
-from casebook.cases.parameters import declared_parameters
+from casebook.cases.parameters import declared_parameters, helpers_of
 from casebook.runs.exhibits import Reproducer
 from casebook.stack import Outcome, Probe, Stack
 from casebook.stack.link import worker_sources
-from casebook.stack.probe_source import source_of
+from casebook.stack.probe_source import is_from_helper, source_of
 from casebook.worker.replay.probes import run_reproducer
 
 RESET_FLAG = "--allow-gpu-reset"
@@ -139,7 +139,8 @@ def script_to_offer(stored: Reproducer, case: Case, notebook_code: str) -> str |
             text in texts or _PLAIN_WORD.fullmatch(text) for text in _texts(body) | _texts(ast.parse(stored.calls))
         ):
             return None
-        if not all(_is_own(statement, own, imports) for statement in body.body):
+        helpers = helpers_of(case)
+        if not all(is_from_helper(it, helpers) or _is_own(it, own, imports) for it in body.body):
             return None
         return _script_of(case, re.sub(r"\A(#.*\n)*", "", functions), stored.probe, calls)
     except (SyntaxError, ValueError, TypeError, StopIteration, RecursionError, MemoryError):

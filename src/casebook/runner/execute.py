@@ -19,11 +19,12 @@ import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
+from rich.text import Text
 
 from casebook.cases import Case
 from casebook.cases.parameters import Parameters, case_digest, declared_parameters, read_notebook
 from casebook.chapter.context import RunContext
-from casebook.privacy import scrub
+from casebook.privacy import scrub, scrub_strings, without_secrets
 from casebook.project import ROOT
 from casebook.runs.exhibits import METADATA_KEY
 from casebook.runs.outputs import is_progress
@@ -32,7 +33,6 @@ from casebook.stack import Inspection
 from casebook.stack.relay import Ticket
 from casebook.worker.oracle import VERSION as ORACLE_VERSION
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Fields that hold names and code, in which a user called "mlp" must not be looked for.
 _NOT_SCRUBBED = {
     "image/png",
@@ -183,10 +183,7 @@ def _storable(notebook: NotebookJson) -> NotebookJson:
 
 
 def _anonymous(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: item if key in _NOT_SCRUBBED else _anonymous(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_anonymous(item) for item in value]
-    if isinstance(value, str):
-        return scrub(_COLOUR_CODE.sub("", value)).replace(str(ROOT), "<casebook>")
-    return value
+    def clean(text: str) -> str:
+        return scrub(Text.from_ansi(text).plain if "\x1b" in text else text).replace(str(ROOT), "<casebook>")
+
+    return scrub_strings(scrub_strings(value, clean, _NOT_SCRUBBED), without_secrets, {"image/png", "text/html"})

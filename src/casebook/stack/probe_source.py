@@ -2,13 +2,22 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from casebook.problems import CasebookError
-from casebook.stack.helper_modules import Statement, helper_statements, helper_with, in_import_order, instructions_in
+from casebook.stack.helper_modules import (
+    Statement,
+    helper_statements,
+    helper_with,
+    in_import_order,
+    instructions_in,
+    source_in,
+)
 
 
 def source_of(probe: Callable[..., Any], inline_library: bool = False) -> str:
@@ -21,6 +30,17 @@ def source_of(probe: Callable[..., Any], inline_library: bool = False) -> str:
     else:
         source.add_function(probe)
     return source.text()
+
+
+def is_from_helper(statement: ast.stmt, helpers: list[Path]) -> bool:
+    """Whether `source_of` could have written this statement for one of these helpers."""
+    text = ast.unparse(statement)
+    for path in helpers:
+        module = re.escape(f"sys.modules[{path.stem!r}]")
+        stands_for_it = rf"import sys|import types|\w+ = {module}|{module} = types\.SimpleNamespace\([\w=, ]*\)"
+        if re.fullmatch(stands_for_it, text) or text in map(ast.unparse, ast.parse(source_in(path)).body):
+            return True
+    return False
 
 
 class _Source:
