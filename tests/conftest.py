@@ -1,3 +1,5 @@
+import contextlib
+import io
 import itertools
 import os
 import shlex
@@ -5,11 +7,13 @@ import subprocess
 import sys
 import textwrap
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
 from casebook.cases import all_cases
+from casebook.cli import run_command
 from casebook.runs.records import CaseRecord, Finding, Header, StackFacts
 from casebook.runs.store import save_case, write_whole
 from casebook.worker import oracle
@@ -24,9 +28,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 @pytest.fixture(scope="session")
 def casebook():
-    """Run the command as a user does."""
+    """Run the command as a user does. Those that only start or compare runs need no process of their own."""
 
     def run(*arguments, cwd=None, env=None, input=None):
+        if arguments and arguments[0] in ("run", "compare", "bisect"):
+            with (
+                mock.patch.dict(os.environ, env or {}),
+                contextlib.chdir(cwd or "."),
+                contextlib.redirect_stdout(io.StringIO()) as stdout,
+                contextlib.redirect_stderr(io.StringIO()) as stderr,
+            ):
+                status = run_command(list(map(str, arguments)))
+            return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
         command = [sys.executable, "-m", "casebook", *map(str, arguments)]
         return subprocess.run(
             command, cwd=cwd, env=os.environ | (env or {}), input=input, capture_output=True, text=True

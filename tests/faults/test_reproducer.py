@@ -118,6 +118,6 @@ def test_no_published_reproducer_passes_on_a_cpu_that_it_was_not_asked_for(statu
         for stored in (output for cell in cells for output in cell.outputs if isinstance(output, Reproducer)):
             script = script_to_offer(stored, case, "\n".join(case_code(case)))
             assert script, stored.filename
-            if "torch.cuda.is_available():\n        print(" in script:
+            if "torch.cuda.is_available()" in script.partition("__main__")[2]:
                 statuses[stored.filename] = status_of(script)
     assert len(statuses) >= 15 and set(statuses.values()) == {2}

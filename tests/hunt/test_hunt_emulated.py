@@ -57,7 +57,7 @@ def hunt_emulated(casebook, python_with, tmp_path):
 def test_an_all_clear_covers_only_what_amds_kernels_ran(hunt_emulated):
     done = hunt_emulated(PRODUCT, "if name == 'exp': out += 1")
     assert done.returncode == 0 and "judged 1 of the 1" in done.stdout.splitlines()[-1]
-    assert "On AMD's kernels: mm (rocBLAS).\nOn the CPU, which clears nothing: exp." in done.stdout
+    assert "On AMD's kernels: mm (rocBLAS).\nNot tested, since the CPU ran them: exp." in done.stdout
 
 
 @pytest.mark.parametrize(

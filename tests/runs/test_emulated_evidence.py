@@ -191,7 +191,7 @@ def test_the_summary_and_the_status(casebook, stand_in, tmp_path, code, facts, s
     done = casebook("run", "rules", "--python", stand_in(), cwd=tmp_path)
     assert done.returncode == status and words in done.stdout
     assert "AMD's kernels, emulated (gfx1201, Debian's build of ROCm 7.2.4)" in done.stdout
-    assert "On AMD's kernels: addmm (rocBLAS).\nOn the CPU, which clears nothing: relu." in done.stdout
+    assert "On AMD's kernels: addmm (rocBLAS).\nNot tested, since the CPU ran them: relu." in done.stdout
     assert "control, not" not in done.stdout
 
 

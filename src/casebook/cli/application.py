@@ -42,10 +42,15 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
+    sys.exit(run_command(sys.argv[1:]))
+
+
+def run_command(arguments: list[str]) -> int:
+    """Runs one command, and gives its exit status."""
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="casebook", standalone_mode=False))
+        return int(app(arguments or ["--help"], prog_name="casebook", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
-        sys.exit(130)
+        return 130
     except (CasebookError, OSError) as error:
         message = str(error)
     except Exception as error:
@@ -57,4 +62,4 @@ def main() -> None:
             where = f"{Path(place.filename).name}, line {place.lineno}"
             message = f"A failure of casebook itself, not of your stack: {type(error).__name__}: {error} ({where})."
     print("casebook:", plain(" ".join(message.splitlines())), file=sys.stderr)
-    sys.exit(2)
+    return 2

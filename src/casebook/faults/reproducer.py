@@ -28,32 +28,21 @@ except ImportError as error:
     raise SystemExit(2) from None"""
 _GUARDED_IMPORT = re.compile(re.escape(_IMPORT_OR_SKIP).replace(r"\{\}", "(.*)"))
 _START_OF_MAIN = '\n\nif __name__ == "__main__":'
-_PICK_DEVICE = """\
-device = next((word for word in sys.argv[1:] if word[0] != "-"), "{device}")
-if device != "cpu" and not {has_gpu}:
-    print('skipped: no GPU was found. To try the CPU, add the argument "cpu".')
-    sys.exit(2)
-"""
 _HAS_DRIVER = '(os.name == "nt" or any(map(os.path.exists, ["/dev/kfd", "/dev/dxg", "/dev/nvidiactl"])))'
-_WAIT_FOR_FLAG = f"""\
-if device != "cpu" and "{RESET_FLAG}" not in sys.argv{{unless}}:
-    print("skipped: this may reset the GPU, and close the desktop. Save your work, and add {RESET_FLAG}.")
-    sys.exit(2)
-"""
-_UNLESS_EMULATED = ' and "emulated" not in torch.cuda.get_device_name(device)'
+_NO_GPU = "no GPU was found. To try the CPU, add the argument cpu"
+_NO_CONSENT = f"this may reset the GPU, and close the desktop. Save your work, and add {RESET_FLAG}"
 _CALL = """\
 try:
-    result = {call}
+{call}
 except Exception as error:
     lacks = ImportError, AttributeError, NotImplementedError, MemoryError
-    if not isinstance(error, lacks) and not any(it in str(error) for it in ("out of memory", "allocate memory")):
+    if not (isinstance(error, lacks) or "out of memory" in str(error) or "allocate memory" in str(error)):
         raise
     result = {{"skip": repr(error)}}
 if result.get("skip") or result.get("undecided"):
     print("skipped:", result.get("skip") or result["summary"])
-    sys.exit(status or 2)
+    sys.exit({earlier}2)
 print({label}"{good}:" if result.get("ok", True) else "{bad}:", result.get("summary", ""), flush=True)
-status = status or int(not result.get("ok", True))
 """
 
 
@@ -72,26 +61,38 @@ def write_script(
     """
     definition = next(it for it in ast.parse(functions).body if isinstance(it, ast.FunctionDef) and it.name == probe)
     takes_device = "device" in [argument.arg for argument in definition.args.args + definition.args.kwonlyargs]
-    uses_torch, main = _imports_torch(functions, definition), ""
-    if takes_device:
-        if not re.search(rf"^import {'torch' if uses_torch else 'os'}$", functions, re.M):
-            main += _IMPORT_OR_SKIP.format("import torch") + "\n" if uses_torch else "import os\n"
-        has_gpu = "torch.cuda.is_available()" if uses_torch else _HAS_DRIVER
-        main += _PICK_DEVICE.format(device="cpu" if on_cpu else "cuda:0", has_gpu=has_gpu)
-        main += _WAIT_FOR_FLAG.format(unless=_UNLESS_EMULATED * uses_torch) * may_reset_gpu
-        main += 'print("device:", device)\n'
-    good, bad = ("fine", "FAULT") if "def judge_rounds(" in functions else ("right", "WRONG")
     is_bare = calls in (None, [{}])
     arguments = ", ".join(["device=device"] * takes_device + ["**arguments"] * (not is_bare))
-    call = _CALL.format(call=f"{probe}({arguments})", label="" if is_bare else "arguments, ", good=good, bad=bad)
-    main += "status = 0\n" + (call if is_bare else f"for arguments in {calls!r}:\n" + textwrap.indent(call, "    "))
-    return (
-        f"# {title}.\n# Exit status: 0 right, 1 wrong, 2 it could not tell."
-        + (" An argument can name the device: cpu or cuda:N.\n" if takes_device else "\n")
-        + _with_guarded_imports(functions.rstrip() + "\n")
-        + f"{_START_OF_MAIN}\n"
-        + textwrap.indent(f"import sys\n\n{main}sys.exit(status)\n", "    ")
+    call, main = f"result = {probe}({arguments})", "import sys\n\n"
+    if takes_device:
+        default = "cpu" if on_cpu else "cuda:0"
+        main += (
+            f'device = next((word for word in sys.argv[1:] if word[0] != "-"), "{default}")\nprint("device:", device)\n'
+        )
+        call = _guarded(call, _imports_torch(functions, definition), may_reset_gpu)
+    good, bad = ("fine", "FAULT") if "def judge_rounds(" in functions else ("right", "WRONG")
+    label, earlier = ("", "") if is_bare else ("arguments, ", "status or ")
+    step = _CALL.format(call=textwrap.indent(call, "    "), label=label, earlier=earlier, good=good, bad=bad)
+    if is_bare:
+        main += step + 'sys.exit(int(not result.get("ok", True)))\n'
+    else:
+        step = textwrap.indent(step + 'status = status or int(not result.get("ok", True))\n', "    ")
+        main += f"status = 0\nfor arguments in {calls!r}:\n{step}sys.exit(status)\n"
+    header = f"# {title}.\n# Exit status: 0 right, 1 wrong, 2 it could not tell."
+    header += " An argument can name the device: cpu or cuda:N." * takes_device
+    return f"{header}\n{_with_guarded_imports(functions.rstrip())}\n{_START_OF_MAIN}\n{textwrap.indent(main, '    ')}"
+
+
+def _guarded(call: str, uses_torch: bool, may_reset_gpu: bool) -> str:
+    """The call, behind the tests that its device is there and may be used."""
+    skips = {f"not {'torch.cuda.is_available()' if uses_torch else _HAS_DRIVER}": _NO_GPU}
+    if may_reset_gpu:
+        is_real = ' and "emulated" not in torch.cuda.get_device_name(device)' * uses_torch
+        skips[f'"{RESET_FLAG}" not in sys.argv{is_real}'] = _NO_CONSENT
+    tests = "el".join(
+        f'if device != "cpu" and {test}:\n    result = {{"skip": "{why}"}}\n' for test, why in skips.items()
     )
+    return f"import {'torch' if uses_torch else 'os'}\n\n{tests}else:\n    {call}"
 
 
 def prove(stack: Stack, script: str, files: Mapping[str, bytes] | None = None, **options: Any) -> Outcome:

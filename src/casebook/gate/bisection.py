@@ -82,6 +82,10 @@ def bisect_case(case: Case, parameters: Parameters, stacks_file: Path, results: 
     if not is_changed:
         gaps += [f"The newer stack {name} gave no verdict" for name in undecided]
     entries = [Entry("the stacks", "can be compared", reason=f"{gap}.") for gap in gaps if gap]
+    between = [] if is_changed else names[before + 1 : same]
+    entries += [
+        Entry(case.name, name, reason=f"{name} was not run, as both ends agree.", counts=False) for name in between
+    ]
     return Bisection(
         case=case.name,
         last_same=names[same],

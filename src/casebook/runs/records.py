@@ -46,7 +46,7 @@ class Operators(BaseModel):
     @property
     def sentences(self) -> list[str]:
         on_amd = [f"{operator} ({', '.join(sorted(self.on_amd[operator]))})" for operator in sorted(self.on_amd)]
-        on_cpu = f"On the CPU, which clears nothing: {', '.join(sorted(self.on_cpu))}."
+        on_cpu = f"Not tested, since the CPU ran them: {', '.join(sorted(self.on_cpu))}."
         return [f"On AMD's kernels: {', '.join(on_amd) or 'nothing'}.", *([on_cpu] if self.on_cpu else [])]
 
 

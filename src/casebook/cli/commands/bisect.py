@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from casebook.cli.ending import finish
+from casebook.cli.answer import finish
 from casebook.cli.options import AsJson, Assignments, Results, StacksFile
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from casebook.cli.ending import finish
+from casebook.cli.answer import finish
 from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown
 
 if TYPE_CHECKING:

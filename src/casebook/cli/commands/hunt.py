@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from casebook.cli.ending import finish
+from casebook.cli.answer import finish
 from casebook.cli.options import AsJson, Emulate, Python, Rocm
 
 # The options of `python` and `torchrun` come through among the words.

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from casebook.cli.ending import finish
+from casebook.cli.answer import finish
 from casebook.cli.options import AsJson, Assignments, Emulate, Python, Results, Rocm, StacksFile
 
 
