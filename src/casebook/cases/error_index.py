@@ -19,7 +19,7 @@ class IndexEntry(KnownError):
 
 
 def entries(cases: list[Case]) -> list[IndexEntry]:
-    """By topic, most basic first, and harmless noise last."""
+    """The shared entries and those of these cases: by topic, most basic first, and harmless noise last."""
     shared = _shared()
     by_id = {fields["id"]: IndexEntry(**fields) for fields in shared["messages"]}
     for case in cases:

@@ -148,7 +148,7 @@ def all_cases() -> list[Case]:
 
 
 def _is_case(notebook: Path) -> bool:
-    """A helper opens no case, and nor does a script of another project that has a `notebooks` folder too."""
+    """Whether a script has facts and opens a case, unlike a helper or another project's script."""
     try:
         return notebook.with_suffix(".toml").is_file() and _opens_a_case(notebook)
     except OSError:

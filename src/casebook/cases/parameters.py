@@ -29,7 +29,7 @@ def read_notebook(case: Case) -> Any:
 
 
 def code_digest(*sources: str) -> str:
-    """The same for two pieces of code that differ only in blank lines and lines of comment."""
+    """A digest of code that ignores blank lines and lines of comment."""
     lines = [line.rstrip() for source in sources for line in source.splitlines()]
     code = "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
     return hashlib.sha256(code.encode()).hexdigest()[:16]

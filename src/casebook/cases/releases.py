@@ -16,7 +16,7 @@ def release_of(text: str | None) -> Version | None:
 
 @cache
 def release_name(rocm: str | None) -> str:
-    """6.4 and 6.4.0 are one release. A nightly keeps its own name, as it may differ from the release that follows."""
+    """One spelling for a release, so 6.4.0 for 6.4. A nightly keeps its own name."""
     version = release_of(rocm)
     if version and str(version) == rocm and len(version.release) < 3:
         return ".".join(map(str, (*version.release, 0, 0)[:3]))

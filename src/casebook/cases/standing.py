@@ -58,7 +58,7 @@ def assess(
     from_runs: Sequence[Observation] = (),
     system: str | None = None,
 ) -> Assessment:
-    """`from_runs` are of this case and this target. Whatever nothing covers is "untested"."""
+    """Say whether a case affects a stack. `from_runs` are of this case and this target."""
     needs = conditions_of(case.name)
     if case.kind != "fault" or (system and needs.system not in ("", system)):
         return Assessment("not affected")
@@ -108,7 +108,7 @@ def _ranges(case: Case) -> list[str]:
 
 
 def _speaks_for(observation: Observation, rocm: str | None, deciding: Mapping[str, str | None]) -> bool:
-    """`deciding` holds the asker's version of each framework that the fault lives in."""
+    """Whether an observation is of the asker's ROCm, and of their version of each `deciding` framework."""
     if not rocm or release_name(observation.rocm) != release_name(rocm):
         return False
     # A pass with one version of the framework says nothing to someone whose version is not known.

@@ -6,7 +6,7 @@ from bs4.dammit import UnicodeDammit
 
 
 def decode(data: bytes) -> str:
-    """By its byte-order mark if it has one, and otherwise as the first of these encodings that fits."""
+    """Decode by the byte-order mark if there is one, and otherwise as the first of these encodings that fits."""
     return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 
 

@@ -32,14 +32,14 @@ def definitions() -> dict[str, Circumstance]:
 
 
 class Circumstances:
-    """Each is looked for when it is first asked about."""
+    """What one paste shows. Each circumstance is looked for when it is first asked about."""
 
     def __init__(self, text: Paste) -> None:
         self._text = text
         self._answers: dict[str, bool] = {}
 
     def hold(self, conditions: Iterable[str]) -> bool:
-        """All of them, where `a|b` is either and `!a` is the absence of `a`."""
+        """Whether all the conditions hold, where `a|b` is either and `!a` is the absence of `a`."""
         return all(
             any(self._holds(name.lstrip("!")) != name.startswith("!") for name in condition.split("|"))
             for condition in conditions
@@ -54,12 +54,12 @@ class Circumstances:
 
     @property
     def system(self) -> str | None:
-        """As a run's record spells it, where WSL is Linux."""
+        """The operating system as a run's record spells it, where WSL is Linux."""
         return "Windows" if self.hold(["windows"]) else "Linux" if self.hold(["linux|wsl"]) else None
 
     @property
     def target(self) -> str | None:
-        """That of the GPU which the user means to work on, if there is only one candidate."""
+        """The target of the GPU that the user means to work on, if there is only one candidate."""
         candidates = self._targets - INTEGRATED or self._targets
         return next(iter(candidates)) if len(candidates) == 1 else None
 

@@ -32,7 +32,7 @@ _ALARM = re.compile(
     r"crash|\bdied|\bdead|\blost\b|\bh[au]ng|stuck|frozen|abort|kill|(?<!de)fault|fail|error|erreur|errore|\berro\b"
     r"|fehler|\bfout|\bnan\b|timed? ?out|reset|unresponsive|not respond|exit|terminat|\?\?\?|<u\+"
 )
-_NO_ALARM = re.compile(rf"{CHATTER}|^(?:flags|vulnerability [\w ]+):|nccl info failed to open lib|errors? detected")
+_NO_ALARM = re.compile(rf"{CHATTER}|^(?:os|flags|vulnerability [\w ]+):|nccl info failed to open lib|errors? detected")
 
 
 def unread_line(raw: str, is_harmless: Callable[[str], bool]) -> str | None:

@@ -308,7 +308,7 @@ def _group(file: DeviceFile) -> str:
 
 
 def _select(gpus: list[Gpu], setting: str) -> list[Gpu]:
-    """The runtime reads the list up to the first item that names no GPU."""
+    """The GPUs that a list of numbers picks. The runtime reads up to the first item that names none."""
     if "GPU-" in setting:  # serial numbers, which we do not read
         return gpus
     chosen = []

@@ -88,13 +88,13 @@ def explain(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[
 
 
 def messages_behind(matches: list[Match], index: list[IndexEntry]) -> list[str]:
-    """Those of the entries that matched, and of the entries that they explain."""
+    """The messages of the entries that matched, and of the entries that those explain."""
     ids = {match.entry.id for match in matches}
     return [string for entry in index if ids & {entry.id, *entry.explained_by} for string in entry.strings]
 
 
 def belongs_to(line: str, messages: list[str]) -> bool:
-    """It holds one of them, or is a piece of one that a terminal wrapped."""
+    """Whether a line holds one of the messages, or is a piece of one that a terminal wrapped."""
     return any(Paste(line).says(message) or words_of(line) in words_of(message) for message in messages)
 
 

@@ -54,7 +54,7 @@ _MENTIONS = [
 
 
 def read_gpus(text: Paste) -> list[Gpu]:
-    """In the order of the fullest listing. Two like cards count twice there; a mention elsewhere adds nothing."""
+    """The paste's GPUs, in the order of its fullest listing. A mention elsewhere adds no second card."""
     listings = [_rocminfo(text), _hipinfo(text), _smi(text), _enumerator(text)]
     gpus = max(listings, key=len).copy()
     for gpu in dict.fromkeys([*(gpu for listing in listings for gpu in listing), *_mentions(text)]):
@@ -89,7 +89,7 @@ def _gpu_name(name: str) -> str | None:
 
 
 def _rocminfo(text: Paste) -> list[Gpu]:
-    """Also what `rocminfo | grep` leaves, and clinfo."""
+    """The GPUs in the output of rocminfo, even through grep, or of clinfo."""
     agents: dict[object, Gpu] = {}
     for match in text.find(rf"name(?<![a-z_]name)(?: ?:| ) {{0,60}}{_ARCH}"):
         after = text.lower[match.end() : match.end() + 400]

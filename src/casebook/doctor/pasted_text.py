@@ -114,7 +114,7 @@ class Paste:
         return self.lower.find(literal) if literal.encode().translate(None, _HEX_DIGITS) in self._outline else -1
 
     def says(self, message: str) -> bool:
-        """Only letters and digits count, so a message is found though it is wrapped, quoted or boxed."""
+        """Whether the text holds a message. Only letters and digits count, so it may be wrapped or boxed."""
         return (
             self._status_code(message) is not None if _is_status_code(message) else self._squeezed_place(message) >= 0
         )
@@ -130,7 +130,7 @@ class Paste:
         return line_at(self.plain, first.start())
 
     def _status_code(self, message: str) -> re.Match[str] | None:
-        """A status code is not the start of an address, nor the middle of a longer number."""
+        """Find a status code where it is neither the start of an address nor part of a longer number."""
         code = re.escape(message.lower())
         return self.first(rf"{code}(?<![\w.]{code})(?![\w?]|\.\d)")
 
@@ -160,7 +160,7 @@ class Paste:
 
 
 def without_entities(text: str) -> str:
-    """Only those that end in a semicolon, since &copy=1 in an address is none."""
+    """Decode the HTML entities that end in a semicolon. &copy=1 in an address is none."""
     return ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
 
 
@@ -173,7 +173,7 @@ def line_at(text: str, place: int) -> str:
 
 
 def words_of(text: str) -> str:
-    """Each between spaces, so that `in` finds only whole words."""
+    """The text's words, each between spaces, so that `in` finds only whole ones."""
     return f" {' '.join(re.findall('[a-z0-9]+', text.lower()))} "
 
 

@@ -79,7 +79,7 @@ class DoctorReport:
             self.problems.append(problem)
 
     def add_cases(self, cases: list[Case], results: list[Path] | None = None) -> None:
-        """Those that are tied to this stack, or to its GPU with other versions. `results` are folders of runs."""
+        """Add the cases that touch this stack, or its GPU with other versions. `results` are folders of runs."""
         facts = self.facts
         targets = [gpu.target or "" for gpu in facts.gpus or [Gpu()]]
         from_runs = read_observations(cases, set(filter(None, targets)), results)

@@ -27,7 +27,7 @@ def install_torch(gpu: Gpu | None) -> str:
 
 
 def main_gpu(gpus: list[Gpu]) -> Gpu | None:
-    """The one that the user means to work on."""
+    """The GPU that the user means to work on: the first that is not integrated."""
     return next((gpu for gpu in gpus if not gpu.integrated), gpus[0] if gpus else None)
 
 
@@ -38,7 +38,7 @@ def wrong_torch(build: Build, facts: Facts, index: Mapping[str, KnownError]) -> 
 
 
 def support(gpu: Gpu, for_torch: bool = True) -> Diagnosis | None:
-    """Nothing for a GPU that AMD supports, or that is not known well enough to say."""
+    """A note on a GPU that AMD does not support. None if it does, or if the GPU is not known well enough."""
     table = product_table()
     target = table.targets.get(gpu.target or "")
     source = table.sources[0].url
@@ -55,7 +55,7 @@ def support(gpu: Gpu, for_torch: bool = True) -> Diagnosis | None:
 
 
 def integrated_first(gpus: list[Gpu], first: Gpu) -> Diagnosis | None:
-    """`gpus` is the list that HIP_VISIBLE_DEVICES picks from, and `first` is the GPU that programs get."""
+    """A note if `first`, which programs get, is integrated. HIP_VISIBLE_DEVICES picks from `gpus`."""
     card = main_gpu(gpus)
     if card is None or card.integrated or not first.integrated:
         return None

@@ -32,7 +32,7 @@ class ActivityLog:
         self._on_cpu[operator] += 1
 
     def launched(self, kernel: str, grid: Triple, block: Triple, id_reads: list[str]) -> None:
-        """`id_reads` may still grow as the kernel runs."""
+        """Count a launch. `id_reads` may still grow as the kernel runs."""
         self._id_reads[kernel] = id_reads
         if len(self._launches) < _MOST_KERNELS or (kernel, grid, block) in self._launches:
             self._launches[kernel, grid, block] += 1

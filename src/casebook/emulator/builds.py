@@ -53,7 +53,7 @@ def with_needs(library: str) -> tuple[str, ...]:
 
 
 def find_build(rocm: str | None, card: Card) -> RocmBuild:
-    """`rocm` is a release or a folder."""
+    """The build for this card that `rocm` names, which is a release or a folder."""
     rocm = rocm or DEFAULT_RELEASE
     if rocm in RELEASES:
         if card.target not in RELEASES[rocm]:

@@ -123,7 +123,7 @@ class CodeObject:
 
 
 def section_of(elf: ELFFile, name: str) -> Any:
-    """None if there is none. Its class, and so its methods, follow from its name."""
+    """The section of this name, or None. Its class, and so its methods, follow from its name."""
     return elf.get_section_by_name(name)
 
 

@@ -91,12 +91,12 @@ def emulator_cache() -> Path:
 
 @cache
 def pins() -> dict[str, tuple[Package, ...]]:
-    """By "PART" or "RELEASE/PART"."""
+    """The pinned packages, by "PART" or "RELEASE/PART"."""
     return {name: tuple(Package(**pin) for pin in part) for name, part in json.loads(PINS.read_bytes()).items()}
 
 
 def parts_of(group: str) -> dict[str, Part]:
-    """`group` is a release, "glibc" or "compiler". New pins get a new root, so that old files never mix with them."""
+    """The parts of a release, of "glibc" or of "compiler". New pins get a new root, apart from the old files."""
     own = {name.split("/")[-1]: part for name, part in pins().items() if name.split("/")[0] == group}
     digest = hashlib.sha256("".join(package.sha256 for part in own.values() for package in part).encode())
     root = emulator_cache() / f"{group}-{digest.hexdigest()[:10]}"
@@ -116,7 +116,7 @@ def _download(package: Package) -> Path:
 
 
 def _extract(archive: Path, root: Path) -> list[str]:
-    """Returns the names of the files and links."""
+    """Unpack a .deb, and return the names of its files and links."""
     from debian.arfile import ArFile
 
     def inside_root(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:

@@ -106,7 +106,7 @@ def execute(
     watch: Watch | None,
     first_group: int = 0,
 ) -> LaunchEnd:
-    """`packet` is room for the dispatch packet. The kernel's arguments follow it."""
+    """Run a launch to its end. `packet` is room for the dispatch packet, and the kernel's arguments follow it."""
     kernel, image = program.kernel, program.code.image
     groups, waves = math.prod(shape.grid), -(-math.prod(shape.block) // kernel.lanes)
     lds = kernel.lds_bytes + shape.dynamic_lds

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class EmulatedGpu:
-    """Nothing is loaded until it is needed, so the process that makes this may still fork."""
+    """The card. It loads nothing until that is needed, so the process that makes it may still fork."""
 
     def __init__(self, card: Card, build: RocmBuild) -> None:
         self.card, self.release, self.activity = card, build.release, ActivityLog()
@@ -77,7 +77,7 @@ class EmulatedGpu:
 
     @contextmanager
     def watching_waves(self, seed: int | None = None) -> Iterator[list[dict[str, Any]]]:
-        """The list fills with the races in the LDS. With a `seed`, the waves run in a new order after each barrier."""
+        """Yield a list that fills with the LDS's races. A `seed` shuffles the waves after each barrier."""
         from casebook.emulator.races import Watch
 
         outer, self.runtime.watch = self.runtime.watch, Watch(seed)

@@ -39,7 +39,7 @@ def damage() -> str:
 
 
 def _read_through(manifest: Path, root: Path) -> str | None:
-    """Files that were found sound within the hour, and have not been written since, are not read again."""
+    """Check a manifest's files in full, unless they passed within the hour and have not been written since."""
     note, writes = manifest.with_suffix(".sound"), last_writes(manifest, root).encode()
     with contextlib.suppress(OSError):
         if note.read_bytes() == writes and time.time() - note.stat().st_mtime < 3600:
@@ -51,7 +51,7 @@ def _read_through(manifest: Path, root: Path) -> str | None:
 
 
 def _discard(cache: Path, manifests: list[Path]) -> None:
-    """With them goes all that was compiled, since a damaged file may have had a part in it."""
+    """Remove these manifests and all that was compiled, since a damaged file may have had a part in it."""
     for manifest in manifests:
         manifest.unlink(missing_ok=True)
     for folder in cache.glob("compiled-*"):

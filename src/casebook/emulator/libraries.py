@@ -59,5 +59,5 @@ def _settings(build: RocmBuild) -> dict[str, str]:
 
 @cache
 def _compiler_folder() -> Path:
-    """By a name that has no space, whatever its own has: hipRTC splits its options at each one."""
+    """A path to the compiler's folder that has no space, since hipRTC splits its options at each one."""
     return Path(f"/proc/self/fd/{os.open(toolchain.compiler().root, os.O_RDONLY)}")

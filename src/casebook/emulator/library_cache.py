@@ -31,12 +31,12 @@ class LibraryCache:
 
     @property
     def variables(self) -> dict[str, str]:
-        """They also keep what MIOpen learns from an emulator's made-up times out of a card's own database."""
+        """The variables that point MIOpen here, and so keep made-up times out of a card's own database."""
         names = {"MIOPEN_USER_DB_PATH": "db", "MIOPEN_CUSTOM_CACHE_DIR": "kernels", "AMD_COMGR_CACHE_DIR": "comgr"}
         return {variable: str(self._folder / name) for variable, name in names.items()}
 
     def save(self) -> None:
-        """Call it between the library's calls, when its files are whole."""
+        """Archive the files if they have changed. Call it between the library's calls, when they are whole."""
         with contextlib.suppress(OSError):
             if (files := self._files()) != self._saved:
                 with zipfile.ZipFile(draft := self._folder / "draft.zip", "w") as archive:
@@ -51,7 +51,7 @@ class LibraryCache:
 
 
 def _take_folder(parent: Path) -> Path:
-    """An empty one, which is this process's until it ends, however it ends."""
+    """Claim an empty folder, which is this process's until it ends, however it ends."""
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count():
         lock = os.open(parent / f".lock-{number}", os.O_CREAT | os.O_RDWR)

@@ -30,7 +30,7 @@ def write_manifest(manifest: Path, root: Path, names: Iterable[str]) -> None:
 
 
 def first_damage(manifest: Path, root: Path, thorough: bool = False) -> str | None:
-    """Such as "lib/a.so is missing". It is "" if all is sound, and None if there is no manifest that can be read.
+    """Name a damaged file, as in "lib/a.so is missing". It is "" if all is sound, and None with no sound manifest.
 
     A file whose size and time are as recorded is read only if `thorough`.
     """

@@ -24,7 +24,7 @@ def is_memory(name: str) -> bool:
 
 
 def bytes_loaded(step: Step) -> int:
-    """0 for a store or an atomic."""
+    """How many bytes a step loads into each lane. It is 0 for a store or an atomic."""
     _, size, operation, _ = _ACCESS.unpack(step.m.to_bytes(8, "little"))
     return size if operation == _OPERATIONS["load"] else 0
 

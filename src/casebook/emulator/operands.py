@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 
 def step_of(function: str, operands: Sequence[int], e: int = 0, m: int = 0) -> Step:
-    """`operands` are the result, and up to three sources."""
+    """A step that calls this function. `operands` are the result, and up to three sources."""
     if len(operands) > 4:
         raise NotKnown
     d, a, b, c, *_ = *operands, 0, 0, 0, 0
@@ -117,7 +117,7 @@ def is_vector(operand: int) -> bool:
 
 
 def is_inline_constant(operand: int) -> bool:
-    """0 does not count: it reads the same in every width, and in both halves."""
+    """Whether the operand is an inline constant other than 0, which reads the same in every width and half."""
     return operand & _KIND in (INTEGER, FLOAT) and bool(operand & _WORD)
 
 

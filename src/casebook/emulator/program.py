@@ -95,7 +95,7 @@ class Program:
             ctypes.c_uint64.from_buffer(self.table, 2 * offset).value = ctypes.addressof(block)
 
     def compile_busy_blocks(self, least_runs: int = _RUNS_WORTH_COMPILING) -> None:
-        """A compiled block that keeps meeting a surprise is compiled again, to allow for it."""
+        """Compile the blocks that run often, and again those that keep meeting a surprise."""
         with self._compiling:
             busy = [(block, steps) for block, steps, _ in list(self._blocks.values()) if block.slow_runs >= least_runs]
             forms = {Form(steps, block.surprises) for block, steps in busy}
@@ -114,7 +114,7 @@ class Program:
         return toolchain.shared_library(path, source, [f"-DLANES={lanes}"], [instruction_library(lanes)])
 
     def _use_compiled(self, block: _Block, steps: tuple[Step, ...]) -> None:
-        """The form that allows for the most."""
+        """Point a block at its compiled form that allows for the most, if it has one."""
         for surprises in range(EVERY_SURPRISE, -1, -1) if self._compiled else ():
             if address := self._address(Form(steps, surprises)):
                 block.compiled, block.surprises = address, block.surprises | surprises

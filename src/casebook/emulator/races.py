@@ -28,7 +28,7 @@ class Watch:
     _launches: int = 0
 
     def next_seed(self) -> int:
-        """Each launch gets an order of its own, so that a repeated call may end otherwise."""
+        """A new seed for each launch, so that a repeated call may end otherwise."""
         self._launches += 1
         return random.Random(f"{self.seed} {self._launches}").getrandbits(64)
 

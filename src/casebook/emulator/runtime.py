@@ -52,7 +52,7 @@ class _Card(ctypes.Structure):
 
 
 class Runtime:
-    """There is one in a process. Modules and kernels are known to HIP's callers by their place in a list, from 1."""
+    """A process's one HIP runtime. Its callers know a module or a kernel by its place in a list, from 1."""
 
     def __init__(self, card: Card, build: RocmBuild, activity: ActivityLog) -> None:
         self.hip = ctypes.CDLL(str(build_stand_in(build)))
@@ -91,7 +91,7 @@ class Runtime:
         return next((program for program in self._programs.values() if program.kernel.name == name), None)
 
     def _keep_interrupt(self, lost: Any) -> None:
-        """A signal that comes during native code is raised as the next callback starts, before its `try`."""
+        """Keep a signal's exception, which comes as a callback starts and so before its `try`."""
         frame = lost.exc_traceback and lost.exc_traceback.tb_frame
         if frame and frame.f_globals.get("__name__") in (__name__, execute.__module__):
             self.errors.append(lost.exc_value)

@@ -18,7 +18,7 @@ _ONCE_IN_CPP = ("hipExtModuleLaunchKernel",)  # HIP 5 gave these C++ names
 
 
 def stand_in_folder(build: RocmBuild) -> Path:
-    """It comes first on the library path."""
+    """The stand-in's folder for this build, which comes first on the library path."""
     real = build.file("hip")
     identity = f"{real} {real and int(real.stat().st_mtime)}"
     return toolchain.compiled_folder() / f"hip-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
@@ -43,7 +43,7 @@ def build_stand_in(build: RocmBuild) -> Path:
 
 
 def hip_version(build: RocmBuild) -> int:
-    """As hipRuntimeGetVersion gives it. The real runtime's file is named for it."""
+    """The number that hipRuntimeGetVersion gives, read from the name of the real runtime's file."""
     real = build.file("hip")
     major, minor, patch, *_ = [*map(int, re.findall(r"\d+", real.name.partition(".so")[2] if real else "")), 0, 0, 0]
     return (major or 7) * 10_000_000 + minor * 100_000 + patch % 100_000

@@ -98,7 +98,7 @@ def _manifest(library: Path) -> Path:
 
 @cache
 def compiled_folder() -> Path:
-    """Compiled code suits one compiler, one version of our sources and one kind of processor."""
+    """The folder of code compiled by this compiler, from these sources, for this kind of processor."""
     features = re.search(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.M)
     digest = hashlib.sha256(f"{compiler().root.name} {features and features[0]}".encode())
     for source in [Path(__file__), SOURCES.with_name("compiled_forms.py"), *sorted(SOURCES.iterdir())]:

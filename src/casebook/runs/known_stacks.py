@@ -56,7 +56,7 @@ class KnownStack:
     others: dict[str, list[CaseResult]] = field(default_factory=dict)  # other runs' verdicts that nothing has replaced
 
     def add(self, new: CaseResult) -> None:
-        """`new` is newer than every result so far."""
+        """Take in a result that is newer than all so far."""
         case, on_card = new.record.case, self.facts.is_amd_hardware
         old = self.results.setdefault(case, new)
         if old is new:
@@ -116,7 +116,7 @@ def observations_on(stacks: Iterable[KnownStack]) -> Observations:
 
 
 def read_observations(cases: list[Case], targets: Collection[str], results: list[Path] | None = None) -> Observations:
-    """From the runs that the book is built from, or those in `results`. One that cannot be read is left out."""
+    """What the book's runs, or those in `results`, show on these targets. A damaged run is left out."""
     runs = []
     with contextlib.suppress(OSError):  # a wheel's runs are unpacked into a cache, which may be read-only
         for folder in (usual_results() if results is None else results) if targets else []:

@@ -99,7 +99,7 @@ def check_run(run: Run) -> int:
 
 
 def destination(run: Run, results: Path) -> Path:
-    """Named for the run's contents, so that adding it twice changes nothing and two runs never collide."""
+    """The published folder, named for the run's contents so that adding it twice changes nothing."""
     contents = run.header.model_dump_json() + "".join(record.model_dump_json() for record in run.cases.values())
     digest = hashlib.sha256(contents.encode()).hexdigest()[:8]
     return results / f"{run.header.started:%Y%m%d}-{stack_slug(run.stack)}-{digest}"
@@ -124,7 +124,7 @@ def _loses(old: CaseRecord, new: CaseRecord, on_card: bool) -> bool:
 
 
 def _repeats(old: Run, new: Run) -> bool:
-    """A control on the same device, or the same emulated stack with the same verdicts. Never a run on an AMD card."""
+    """Whether both are controls on one device, or the same emulated stack with the same verdicts."""
     if new.stack.emulator:
         kept = all(record.verdict == new.cases[case].verdict for case, record in old.cases.items())
         return kept and (old.stack.emulator, old.stack.rocm) == (new.stack.emulator, new.stack.rocm)
@@ -132,7 +132,7 @@ def _repeats(old: Run, new: Run) -> bool:
 
 
 def without_its_secrets(run: Run) -> Run:
-    """`publish` does the same for its notebooks."""
+    """The run with its header and records scrubbed. `publish` scrubs its notebooks."""
     try:
         cases = {case: CaseRecord(**_scrubbed(record.model_dump(mode="json"))) for case, record in run.cases.items()}
         return Run(run.folder, Header(**_scrubbed(run.header.model_dump(mode="json"))), cases)
@@ -167,7 +167,7 @@ def publish(run: Run, results: Path) -> Path:
 
 
 def _inert(notebook: dict[str, Any]) -> dict[str, Any]:
-    """Without HTML and scripts, for whoever opens the published notebook in Jupyter."""
+    """Strip a notebook of HTML and scripts, for whoever opens it in Jupyter."""
     for cell in notebook["cells"]:
         for output in cell.get("outputs", []):
             for kind in set(output.get("data", {})) - {"text/plain", "image/png"}:

@@ -34,7 +34,7 @@ _DOWNLOAD = "% computed: download"
 
 
 def build_book(results: list[Path], out: Path) -> list[str]:
-    """Returns a line for each run, or part of one, that had to be left out."""
+    """Build the book into `out`. Returns a line for each run, or part of one, that was left out."""
     if not all(map(importlib.util.find_spec, ("jupyter_book", "hatchling"))):
         raise CasebookError(
             'Building needs Jupyter Book. Install the casebook again with its extra: pip install ".[book]"'

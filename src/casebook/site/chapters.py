@@ -43,7 +43,7 @@ class Lead:
 
 
 def find_lead(case: Case, evidence: Tables, complaints: list[str]) -> Lead | None:
-    """From the featured run or, if that is healthy, the next best. A real picture comes before a planted one."""
+    """The fault's picture from the best run that has one. A real picture comes before a planted one."""
     for result, cells in islice(_best_first(case, evidence, complaints), _RUNS_TO_SEARCH):
         pictures = [it for cell in cells for it in cell.outputs if isinstance(it, Picture)]
         marked = pictures[:1] if case.kind == "survey" else [it for it in pictures if it.figure.lead]
@@ -89,7 +89,7 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
 
 
 def target_to_emulate(case: Case) -> str:
-    """One on which the case is known to show, if the emulator has such a one."""
+    """A target of the emulator on which the case is known to show, or else the usual one."""
     reported = [report.arch for report in case.reports if report.verdict == "reproduced"]
     known = [arch for arch in [*case.scope.archs, *reported] if arch in RELEASES[DEFAULT_RELEASE]]
     return known[0] if known and _USUAL_TARGET not in known else _USUAL_TARGET
@@ -162,7 +162,7 @@ def _is_local(result: CaseResult) -> bool:
 
 
 def _own_parameters(case: Case, record: CaseRecord) -> dict[str, Any]:
-    """Those that the run gave another value than today's default."""
+    """The parameters that the run gave another value than today's default."""
     defaults = declared_parameters(case)
     return {name: value for name, value in record.parameters.items() if value != defaults.get(name, value)}
 
@@ -207,7 +207,7 @@ def _code(cell: Any, parameters: dict[str, Any]) -> str:
 
 
 def _files_beside(case: Case) -> list[Path]:
-    """Its helpers with their data. A case that does not come with the package needs its own two files as well."""
+    """A case's helpers with their data, and its own two files if it does not come with the package."""
     scripts = helpers_of(case) + [case.notebook] * (not case.notebook.is_relative_to(ROOT))
     return [path for script in scripts for path in (script, script.with_suffix(".toml")) if path.is_file()]
 

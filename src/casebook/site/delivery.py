@@ -12,7 +12,7 @@ _MARK = ".casebook-site"
 
 
 def check_destination(out: Path) -> None:
-    """An empty branch for GitHub Pages will do, but a folder of other things could have a file overwritten."""
+    """Refuse a folder that holds anything but a built book, or an empty branch for GitHub Pages."""
     if out.exists() and not (out / _MARK).exists():  # noqa: SIM102
         if out.is_file() or any(not path.name.startswith(".") and path.name != "CNAME" for path in out.iterdir()):
             raise CasebookError(f"{out} holds something other than a built book. Choose another --out.")

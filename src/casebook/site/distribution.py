@@ -28,7 +28,7 @@ def write_wheel(folder: Path) -> Path:
 
 
 def _repack_installed(folder: Path) -> Path:
-    """A book that came as a wheel has no project file to build from, but pip has listed the wheel's files."""
+    """Make a wheel from the files that pip installed, where there is no project to build from."""
     installed = distribution("rocm-casebook")
     name = f"rocm_casebook-{installed.version}"
     files = [it for it in installed.files or [] if it.hash and ".." not in it.parts and it.name not in _INSTALLERS_OWN]
@@ -49,7 +49,7 @@ def public_address(remote: str) -> str | None:
 
 
 def source_address(settings: dict[str, Any]) -> str | None:
-    """From `repository.url` in _config.yml, or else from the checkout's remote."""
+    """The source's address, from `repository.url` in _config.yml or else the checkout's remote."""
     if configured := (settings.get("repository") or {}).get("url"):
         return public_address(str(configured))
     if not ((ROOT / ".git").exists() and shutil.which("git")):
@@ -59,7 +59,7 @@ def source_address(settings: dict[str, Any]) -> str | None:
 
 
 def download_section(wheel: Path, settings: dict[str, Any]) -> str:
-    """Markdown, for a page of the guide or the manual."""
+    """The Markdown that offers the wheel, for a page of the guide or the manual."""
     link = f'<a download href="../../downloads/{wheel.name}">{wheel.name}</a>'
     blocks = [f"Download {link} ({wheel.stat().st_size / 1e6:.1f} MB) into your `Downloads` folder."]
     if site := str((settings.get("html") or {}).get("baseurl") or "").strip().rstrip("/"):

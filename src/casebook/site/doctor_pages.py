@@ -133,6 +133,6 @@ def _code(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Text as text, with only its `code spans` kept."""
+    """Escape text for Markdown, and keep only its `code spans`."""
     pieces = re.split(r"`([^`]+)`", text.strip())
     return "".join(_code(piece) if place % 2 else escape_markdown(piece) for place, piece in enumerate(pieces))

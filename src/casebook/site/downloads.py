@@ -16,7 +16,7 @@ def as_csv(table: pandas.DataFrame) -> str:
 
 
 def _no_formula(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads it."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     risky = isinstance(value, str) and (
         value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))
     )

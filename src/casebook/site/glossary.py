@@ -24,7 +24,7 @@ class Term:
 
 
 def explain_terms(site: Path, pages: Iterable[str]) -> None:
-    """Each page lies one folder below the top of `site`."""
+    """Mark the terms and gfx codes on these pages, which lie one folder below the top of `site`."""
     terms = read_terms((site / _PAGE).read_text(encoding="utf-8"))
     for path in (site / page for page in pages):
         page = BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser")
@@ -34,7 +34,7 @@ def explain_terms(site: Path, pages: Iterable[str]) -> None:
 
 
 def read_terms(glossary: str) -> list[Term]:
-    """Each second-level heading names a term, with commas between its forms. Its first sentence is the tooltip."""
+    """A term for each second-level heading, which lists its forms. Its first sentence is the tooltip."""
     terms = []
     for section in BeautifulSoup(glossary, "html.parser").select("section:has(> h2)"):
         heading, meaning = next(section.select("h2")[0].strings), " ".join(section.select("p")[0].text.split())

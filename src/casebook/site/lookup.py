@@ -33,7 +33,7 @@ _SAYS_NO_FIX = re.compile(r"^(?:Unknown|No release is known to (?:fix it|have th
 
 
 def _script(name: str, data: Any) -> str:
-    """A script and not JSON, which a book opened from disk could not fetch."""
+    """A script that sets a global to this data. A book opened from disk could not fetch JSON."""
     return f"window.{name} = {json.dumps(data, separators=(',', ':'))};\n"
 
 
@@ -70,7 +70,7 @@ def _entry(entry: IndexEntry) -> dict[str, Any]:
 
 
 def _symptom(case: Case) -> dict[str, str]:
-    """`words` are what a search by symptom reads. "With no NaN" must not answer a search for NaN."""
+    """A case as the search by symptom reads it. Its `words` leave out such as "no NaN"."""
     seen = " ".join([case.title, case.symptom, *(it.note for it in case.reports if it.verdict == "reproduced")])
     words = re.sub(r" no \w+", "", pasted_text.words_of(seen))
     words += " ".join(synonym for synonym, pattern in _SYNONYMS.items() if re.search(pattern, words))
@@ -118,7 +118,7 @@ def _described(case: Case) -> dict[str, str]:
 
 
 def _heading(case: Case, found: Assessment) -> str:
-    """The picker has two headings of its own for what is untested."""
+    """The picker's heading for a standing. It has two of its own for what is untested."""
     if found.standing != "untested":
         return found.standing
     needs = conditions_of(case.name)

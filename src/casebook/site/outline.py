@@ -29,7 +29,7 @@ class Outline:
         return [re.sub(r"\.(md|rst|ipynb|py)$", "", name) for name in _names(self.contents)]
 
     def position(self, page: str) -> int:
-        """After all others, if the contents do not name it."""
+        """A page's place in the contents, or after all others if they do not name it."""
         return next((index for index, name in enumerate(self.pages) if fnmatch(page, name)), len(self.pages))
 
     def lists(self, page: str) -> bool:
@@ -61,7 +61,7 @@ class Outline:
                     shutil.copyfile(path, source / path)
 
     def write(self, source: Path) -> None:
-        """Pages that the contents leave out are still built, so that links to them hold."""
+        """Write the contents and settings. Pages that they leave out become orphans, so that links hold."""
         for path in source.rglob("*.md"):
             text = read_text(path)
             if not self.lists(path.relative_to(source).with_suffix("").as_posix()) and "\norphan: " not in text:
@@ -98,7 +98,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """Lists are joined, so that the pages keep the styles and scripts that they need."""
+    """Our settings under theirs. Lists are joined, so that the pages keep their styles and scripts."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
     if isinstance(ours, list) and isinstance(theirs, list):

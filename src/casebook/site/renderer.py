@@ -25,7 +25,7 @@ def markdown_text(text: str) -> str:
 
 
 def escape_markdown(text: str) -> str:
-    """The same for a piece of a line, whose outer spaces matter."""
+    """Escape a piece of a line for Markdown, and keep its outer spaces."""
     return "".join(f"\\{letter}" if letter in string.punctuation else letter for letter in re.sub(r"\s+", " ", text))
 
 
@@ -71,7 +71,7 @@ class Renderer:
         return f"../{path}"
 
     def _store_fault_files(self, finding: Finding, stack: StackFacts) -> list[tuple[str, str, str]]:
-        """The name, the link and the text of each."""
+        """Add a survey fault's files to the site, and return the name, the link and the text of each."""
         files = fault_files(finding, stack)
         folder = hashlib.sha256(repr(files).encode()).hexdigest()[:16]
         return [(name, self.store(f"downloads/{folder}/{name}", text), text) for name, text in files.items()]

@@ -80,7 +80,7 @@ class Tables:
 
     @cached_property
     def emulated(self) -> list[EmulatedRow]:
-        """Never merged with a card's row, nor one emulator's or one build's with another's."""
+        """A row for each emulator, target and build. None is ever merged with a card's."""
         rows: dict[str, EmulatedRow] = {}
         for stack in self.stacks:
             facts = stack.facts

@@ -23,7 +23,7 @@ _folder = ROOT / "notebooks"
 
 @dataclass(frozen=True)
 class Statement:
-    """One at a helper's top level. An import of several names is one statement for each."""
+    """A statement at a helper's top level. An import of several names is one for each."""
 
     node: ast.stmt
     text: str
@@ -53,7 +53,7 @@ def use_helpers_in(folder: Path) -> None:
 
 
 def helper_statements(module: str) -> list[Statement]:
-    """Empty if the module is no helper."""
+    """A helper's top-level statements. Empty if the module is no helper."""
     if not (path := _file_in(_folder, module)):
         return []
     # A downloaded notebook may have a copy of its own beside it.
@@ -70,7 +70,7 @@ def helper_with(name: str, value: object) -> str | None:
 
 
 def in_import_order(helpers: Iterable[str]) -> list[str]:
-    """Each after those that it imports."""
+    """Sort helpers so that each comes after those that it imports."""
     return sorted(helpers, key=lambda helper: len(helper_files(f"import {helper}", _folder)))
 
 
@@ -96,7 +96,7 @@ def source_in(path: Path) -> str:
 
 
 def instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
-    """Its own, and then those of the functions and classes inside it."""
+    """The instructions of some code, and then of the functions and classes inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

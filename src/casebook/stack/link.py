@@ -67,7 +67,7 @@ def split_command(command: str) -> list[str]:
 
 
 class Link:
-    """Starts on first use, and again after it was lost. `as_found` adds no search path that the stack lacks."""
+    """A link to one stack, started on first use and after a loss. `as_found` adds no search path."""
 
     def __init__(
         self,
@@ -172,7 +172,7 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 def _overhear(stream: IO[bytes], replies: queue.Queue[Any], said: deque[bytes]) -> None:
-    """A Python whose new thread dies for want of memory says so, and then waits for that thread for ever."""
+    """Keep the stack's last lines of standard error, and notice a start that hangs for want of memory."""
     for line in stream:
         said.append(line)
         if line.startswith((b"MemoryError", b"RuntimeError: can't start new thread")):

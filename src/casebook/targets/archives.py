@@ -43,7 +43,7 @@ def _unpacked(file: IO[bytes], name: str) -> Any:
 
 
 def _debian_data(file: BinaryIO) -> ArMember:
-    """A .deb is an `ar` archive, one of whose members is the tarball of its files."""
+    """The tarball of a .deb's files."""
     try:
         return next(member for member in ArFile(fileobj=file) if member.name.startswith("data.tar"))
     except (ArError, OSError, ValueError, StopIteration):

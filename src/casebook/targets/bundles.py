@@ -41,7 +41,7 @@ def _read_compressed(reader: Reader, offset: int, packing: Packing) -> Bundle | 
 
 
 def _zstd_end(reader: Reader, position: int) -> int:
-    """Version 1 does not give its size, but each of zstd's blocks does."""
+    """Where a zstd frame ends, by the sizes of its blocks. A bundle of version 1 does not say."""
     import zstandard
 
     position += zstandard.frame_header_size(reader.at(position, 18))

@@ -27,7 +27,7 @@ class Contents:
 
 
 def read_contents(reader: Reader, name: str) -> Contents:
-    """Raises Damaged for a file that is cut or corrupt. A file with no GPU code has no units."""
+    """Find a file's units of GPU code, if it has any. Raises Damaged for one that is cut or corrupt."""
     start = reader.at(0, 64)
     contents = Contents()
     if start.startswith(elf.MAGIC):
@@ -76,7 +76,7 @@ def _is_whole_windows_binary(reader: Reader) -> bool:
 
 
 def _search(reader: Reader, position: int, end: int, contents: Contents, only_bundles: bool = False) -> None:
-    """Hops from header to header, so the code between them is never read."""
+    """Add the bundles in this range to `contents`. It hops from header to header, and reads no code."""
     first, span = position, 1 << 13
     while position < end:
         data = reader.at(position, min(span + _OVERLAP, end - position))

@@ -30,7 +30,7 @@ class Section(NamedTuple):
 
 
 def read_header(reader: Reader) -> Any:
-    """With ELF's own names for its fields. None for 32-bit and big-endian files, which ROCm never makes."""
+    """Parse the ELF header. None for 32-bit and big-endian files, which ROCm never makes."""
     reader.require(_HEADER_BYTES if reader.at(4, 1) != b"\x01" else 0, "the ELF header")
     if reader.at(4, 2) != b"\x02\x01":
         return None
@@ -69,7 +69,7 @@ def data_sections(reader: Reader, header: Any) -> list[Section]:
 
 @cache
 def _layouts() -> Any:
-    """Not pyelftools' ELFFile, which seeks about, and so cannot read a file that is being unpacked."""
+    """pyelftools' parsers of headers. Its ELFFile seeks, and so cannot read a file that is being unpacked."""
     from elftools.elf.structs import ELFStructs
 
     layouts = ELFStructs(little_endian=True, elfclass=64)
