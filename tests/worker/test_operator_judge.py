@@ -4,19 +4,9 @@ import pytest
 import torch
 
 from casebook.worker.link import wire
-from casebook.worker.oracle import (
-    UNWRITTEN,
-    clean_process,
-    comparison,
-    judge_product,
-    operator_judge,
-    pieces,
-)
+from casebook.worker.oracle import UNWRITTEN, clean_process, comparison, judge_product, operator_judge, pieces
 from casebook.worker.oracle.call import Call, before_running
-from casebook.worker.oracle.judgement import (
-    FAULTS,
-    Uncheckable,
-)
+from casebook.worker.oracle.judgement import FAULTS, Uncheckable
 from casebook.worker.replay.capture import describe
 from casebook.worker.replay.probes import replay_call
 from casebook.worker.replay.settings import Settings

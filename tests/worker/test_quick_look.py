@@ -3,12 +3,9 @@
 import pytest
 import torch
 
-from casebook.worker.oracle.call import (
-    Call,
-    before_running,
-)
+from casebook.worker.oracle.call import Call, before_running
 from casebook.worker.oracle.clean_process import judge_cleanly
-from casebook.worker.oracle.quick_look import is_worth_screening
+from casebook.worker.oracle.operator_judge import suits_a_glance
 
 
 def lerp(dtype):
@@ -29,9 +26,18 @@ def test_one_wrong_value_at_the_very_end_is_found(make, dtype, damage):
     call = make(dtype)
     call.tensors()[0][1][-1, -1] = 3
     before, outputs = before_running(call), call.run()
-    assert is_worth_screening(before, outputs)
+    assert suits_a_glance(before, outputs)
     if damage:
         next(iter(outputs.values()))[-1, -1] *= damage
     verdict = judge_cleanly(before, outputs)
     assert verdict["kind"] == ("wrong result" if damage else "right")
     assert not damage or "[699, 1000]" in verdict["summary"]
+
+
+def test_an_update_that_is_skipped_only_past_the_first_piece_is_found():
+    weights = torch.rand(700, 1001) + 1
+    call = Call("aten.add_.Tensor", (weights, torch.full_like(weights, 1e-5)), {})
+    before, outputs = before_running(call), call.run()
+    assert suits_a_glance(before, outputs) and judge_cleanly(before, outputs)["ok"]
+    weights[400:] = before.arguments["self"][400:]
+    assert not judge_cleanly(before, outputs)["ok"]

@@ -7,20 +7,10 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from casebook.worker.operators import check_operator
-from casebook.worker.oracle import (
-    operator_judge,
-    pieces,
-    recurrent,
-)
+from casebook.worker.oracle import operator_judge, pieces, recurrent
 from casebook.worker.oracle.call import Call, before_running
-from casebook.worker.oracle.judgement import (
-    FAULTS,
-    Uncheckable,
-)
-from casebook.worker.oracle.reference import (
-    evaluate,
-    require_checkable,
-)
+from casebook.worker.oracle.judgement import FAULTS, Uncheckable
+from casebook.worker.oracle.reference import evaluate, require_checkable
 from casebook.worker.replay.capture import describe
 from casebook.worker.replay.probes import replay_call
 from casebook.worker.replay.settings import Settings
@@ -202,7 +192,7 @@ def shared_slip(monkeypatch, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "layer", "witness"),
+    ("family", "layer", "opinion"),
     [
         ("native_group_norm", nn.GroupNorm(2, 4), "decomposition"),
         ("gelu_backward", nn.GELU(), "decomposition"),
@@ -213,13 +203,13 @@ def shared_slip(monkeypatch, family):
         ("_pdist_backward", lambda points: functional.pdist(points.view(8, -1)), "finite differences"),
     ],
 )
-def test_a_slip_that_float64_shares_is_caught_by_a_witness(monkeypatch, family, layer, witness):
+def test_a_slip_that_float64_shares_is_caught_by_a_opinion(monkeypatch, family, layer, opinion):
     call, outputs = call_of(family, lambda: train(layer, 2, 4, 6, 6))
     healthy = judge(call, outputs)
     assert healthy["kind"] == "right" and "same_kernel" not in healthy
     shared_slip(monkeypatch, family)
     verdict = judge(call, call.run())
-    assert (verdict["kind"], verdict["witness"], len(verdict["spots"])) == ("wrong result", witness, 1)
+    assert (verdict["kind"], verdict["second_opinion"], len(verdict["spots"])) == ("wrong result", opinion, 1)
     assert verdict["spots"][0][1] == pytest.approx(next(iter(outputs.values())).view(-1)[5].item(), abs=1e-5)
 
 

@@ -4,14 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from casebook.worker.oracle.call import (
-    Call,
-    before_running,
-)
-from casebook.worker.oracle.judgement import (
-    FAULTS,
-    Uncheckable,
-)
+from casebook.worker.oracle.call import Call, before_running
+from casebook.worker.oracle.judgement import FAULTS, Uncheckable
 from casebook.worker.oracle.operator_judge import judge_call
 from casebook.worker.torch_internals import unobserved
 
@@ -62,7 +56,7 @@ def test_a_slip_in_the_cpus_float64_is_blamed_on_no_other_kernel(monkeypatch, mo
     monkeypatch.setattr(Call, "run", lambda call: {"result": honest(call)["result"].flip(2)})
     assert verdict(call, right)["kind"] == "right"
     found = verdict(call, call.run())
-    assert (found["kind"], found["witness"]) == ("wrong result", "definition")
+    assert (found["kind"], found["second_opinion"]) == ("wrong result", "definition")
 
 
 def masked_attention(fill, reaches_masked_rows):

@@ -4,10 +4,8 @@ import re
 from dataclasses import replace
 
 from casebook.hunt.trace import Trace
+from casebook.worker.oracle.families import is_matrix_product
 from casebook.worker.replay.recipe import Recipe
-
-# Each of these hands its work to the same routine of a BLAS library.
-_PRODUCT = re.compile(r"(add|b|badd|addb)?mm|_addmm_activation|linear|matmul")
 
 
 def folded(earlier: Trace, later: Trace) -> Trace | None:
@@ -39,7 +37,7 @@ def _reason(earlier: Trace, later: Trace) -> str:
 
 def _routine(recipe: Recipe) -> str:
     """What an operator shares with its backward pass, and one matrix product with the others."""
-    return "mm" if _PRODUCT.fullmatch(recipe["family"]) else re.sub(r"^_+|_backward\w*|_forward", "", recipe["family"])
+    return "mm" if is_matrix_product(recipe["family"]) else re.sub(r"^_+|_backward\w*|_forward", "", recipe["family"])
 
 
 def _limits(trace: Trace) -> set[int]:

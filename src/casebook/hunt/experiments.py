@@ -13,12 +13,12 @@ from casebook.hunt.replay import SLOW_SECONDS, Replay
 from casebook.hunt.shrinker import SEARCH_SECONDS, Shrunk
 from casebook.stack import Outcome
 from casebook.terminal import progress
+from casebook.worker.oracle.families import is_matrix_product
 from casebook.worker.replay.recipe import Recipe, Variation
 
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _TILES = (8, 16, 32, 64, 128, 256)
 _PADDED_WITH_ZEROS = ("inner", "channels", "filters")  # zeros there add nothing to a sum
-_USES_BLAS = re.compile(r"\w*mm\w*|linear|matmul|addmv|mv")
 _USES_DNN = re.compile(r"\w*conv(?!ert)\w*")
 Result = Literal["right", "fails", "cannot run"]
 
@@ -157,7 +157,7 @@ def _device_and_values(own_values: str, recipe: Recipe) -> Iterator[_Change]:
 
 
 def _libraries(recipe: Recipe, amd: bool) -> Iterator[_Change]:
-    on_gpu, uses_blas = recipe["device"] != "cpu", _USES_BLAS.fullmatch(recipe["family"])
+    on_gpu, uses_blas = recipe["device"] != "cpu", is_matrix_product(recipe["family"])
     if on_gpu and uses_blas:
         for library, on_rocm in (("cublas", "rocBLAS"), ("cublaslt", "hipBLASLt")):
             line = f'torch.backends.cuda.preferred_blas_library("{library}")'

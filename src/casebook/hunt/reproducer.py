@@ -135,7 +135,7 @@ def _against_float64(trace: Trace) -> list[str]:
         lines.append(f"expected = {words[holder]}")
         words[holder] = "expected"
     callee = _callee(trace.alarm.name)
-    if judgement.get("witness") == "decomposition":
+    if judgement.get("second_opinion") == "decomposition":
         lines += ["# The kernel is wrong in float64 too, so the reference is torch's decomposition of it."]
         lines += ["from torch._decomp import decomposition_table", ""]
         callee = f"decomposition_table[{callee}]"
@@ -175,7 +175,9 @@ def _against_known_values(trace: Trace, judgement: Judgement) -> list[str]:
             'return {"ok": True, "summary": "the NaN comes through"}',
         ]
     how = (
-        "come from finite differences" if judgement.get("witness") == "finite differences" else "were worked out apart"
+        "come from finite differences"
+        if judgement.get("second_opinion") == "finite differences"
+        else "were worked out apart"
     )
     return [
         *_call(trace),

@@ -76,7 +76,7 @@ def check_operator(
 
 
 def _verdict_on_cast(asked: Call, ran: Call, outputs: Outputs, pictures: bool) -> Judgement:
-    """A wider type need only be as right as the first should be. A narrower one must not lose the inputs."""
+    """Judge a call that was cast. A wider type need only be as right as the first; a narrower must keep the inputs."""
     for_asked = judge_cleanly(asked, outputs, pictures)
     if torch.finfo(main_type(ran)).bits > torch.finfo(main_type(asked)).bits:
         return for_asked
@@ -92,7 +92,7 @@ def _arranged(tensor: Any, layout: str) -> Any:
 
 
 def _spoil(outputs: Outputs) -> None:
-    """The next call gets this memory. Were the right answer still in it, a store that never happens would not show."""
+    """Fill the outputs with NaN, so that a store which the next call skips in this memory shows."""
     with unobserved(), torch.inference_mode():
         for output in outputs.values():
             if output.is_floating_point() and 0 not in output.stride():

@@ -48,13 +48,13 @@ def serve(requests: int, replies: int) -> None:
                 planted = True
             value = _call(request["probe"])
             activity = take_activity()
-            wire.send(replies, _with({"status": _status(value), "value": value, "detail": _detail(value)}, activity))
+            wire.send(replies, _with_activity(_reply_with(value), activity))
         except BaseException as error:
-            wire.send(replies, _with(_failure(error), activity or take_activity()))
+            wire.send(replies, _with_activity(_failure(error), activity or take_activity()))
 
 
-def _with(reply: dict[str, Any], activity: dict[str, Any] | None) -> dict[str, Any]:
-    """Whatever a probe made of it, work that the emulator could not do has no value."""
+def _with_activity(reply: dict[str, Any], activity: dict[str, Any] | None) -> dict[str, Any]:
+    """Add the emulator's activity to a reply. Work that the emulator could not do has no value."""
     if activity and activity["lacks"]:
         reply = {"status": "unsupported", "detail": f"the emulator lacks {', '.join(activity['lacks'])}"}
     return {**reply, "activity": activity} if activity else reply
@@ -70,14 +70,10 @@ def _call(call: dict[str, Any]) -> Any:
     return function(**arguments)
 
 
-def _status(value: Any) -> str:
-    if isinstance(value, dict) and value.get("skip"):
-        return "skipped"
-    return "wrong" if isinstance(value, dict) and not value.get("ok", True) else "ok"
-
-
-def _detail(value: Any) -> str:
-    return str(value.get("skip") or value.get("summary") or "") if isinstance(value, dict) else ""
+def _reply_with(value: Any) -> dict[str, Any]:
+    said = value if isinstance(value, dict) else {}
+    status = "skipped" if said.get("skip") else "ok" if said.get("ok", True) else "wrong"
+    return {"status": status, "value": value, "detail": str(said.get("skip") or said.get("summary") or "")}
 
 
 def _failure(error: BaseException) -> dict[str, Any]:

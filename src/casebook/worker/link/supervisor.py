@@ -1,4 +1,4 @@
-"""The stack's end of the link. It imports the framework once, never touches the device, and replaces workers."""
+"""The supervisor: it imports the framework once, never touches the device, and replaces workers."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _Worker:
         if self._pid == 0:
             try:
                 os.setpgid(0, 0)
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+                die_with_parent()
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 for descriptor in (self._requests, incoming, *link):
@@ -216,6 +216,12 @@ class _Supervisor:
             if "report" in reply:
                 self._reply(reply)
         return {"status": "timed out", "detail": f"no answer in {timeout:g} s"}
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def _device_touched() -> bool:

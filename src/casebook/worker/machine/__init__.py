@@ -109,7 +109,7 @@ def driver_gpus(top: Path = ROOT) -> list[DriverGpu]:
 
 
 def driver_version(top: Path = ROOT) -> str | None:
-    """AMD's own amdgpu module has a version. The one that comes with Linux has only the kernel's."""
+    """The version of AMD's own amdgpu module, or else of the Linux that the driver came with."""
     if not ((top / "sys/module/amdgpu").exists() or (top / "sys/class/kfd").exists()):
         return None
     # Only the numbers: a kernel that someone built may carry their name.
@@ -126,7 +126,7 @@ def installed_rocm(top: Path = ROOT) -> str | None:
 
 
 def rocm_in_use(packages: dict[str, str], hip: str | None, installed: str | None) -> str | None:
-    """A wheel brings its own ROCm, so the installed one is the last to be believed. `hip` is torch's version of it."""
+    """The version of ROCm that the framework loads: a wheel's own before the installed one. `hip` is torch's."""
     in_wheels = [*map(rocm_of_wheel, [packages.get("torch", ""), *packages.values()]), packages.get("rocm-sdk-core")]
     built_with = rocm_of_hip(hip or "")
     if built_with and installed and installed.startswith(f"{built_with}."):
@@ -135,7 +135,7 @@ def rocm_in_use(packages: dict[str, str], hip: str | None, installed: str | None
 
 
 def rocm_of_wheel(version: str) -> str | None:
-    """With a nightly's own suffix, as in 2.14.0a0+rocm7.15.0a20260713."""
+    """The ROCm version in a wheel's, with a nightly's suffix, as in 2.14.0a0+rocm7.15.0a20260713."""
     found = re.search(r"[+.]rocm(?:sdk)?(\d{1,2}\.\d{1,2}(?:\.\d{1,5})?(?!\d)(?:(?:a|b|rc|\.dev)\d+)?)", version)
     return found[1] if found else None
 
@@ -200,7 +200,7 @@ def _nvidia_gpu(name: str | None, capability: tuple[int, int] | None) -> Framewo
 
 
 def _archs_in_order(top: Path, count: int) -> list[str | None]:
-    """For a framework that names no targets. The driver's order is HIP's, unless some GPUs are hidden or reordered."""
+    """The GPUs' targets in the driver's order, which is HIP's unless some are hidden or reordered."""
     archs = [gpu["arch"] for gpu in driver_gpus(top)]
     filtered = any(value and _VISIBLE_DEVICES.fullmatch(name) for name, value in os.environ.items())
     if len(archs) == count and not filtered:
@@ -209,7 +209,7 @@ def _archs_in_order(top: Path, count: int) -> list[str | None]:
 
 
 def _wsl_has_amd_gpu(top: Path) -> bool:
-    """WSL shows every maker's GPU as one device file. So look for ROCm, or for AMD's driver among those of Windows."""
+    """Whether WSL has ROCm or AMD's Windows driver. Its one device file does not tell the maker."""
     if not (top / "dev/dxg").exists():
         return False
     drivers = top / "usr/lib/wsl/drivers"
@@ -231,7 +231,7 @@ def _windows_adapters() -> list[str | None]:
 
 
 def _product_name(top: Path, device: Path) -> str | None:
-    """From libdrm's table, by device and revision, or else from the driver."""
+    """A GPU's name from libdrm's table, by device and revision, or else from the driver."""
     table = "\n".join(_read(top / prefix / "share/libdrm/amdgpu.ids") for prefix in ("usr", "opt/amdgpu"))
     rows = re.findall(r"^(\w{4}),\s*(\w\w),\s*(.+)$", table, re.M)
     names = {(f"0x{number.lower()}", f"0x{revision.lower()}"): name for number, revision, name in rows}

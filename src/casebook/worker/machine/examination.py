@@ -59,7 +59,7 @@ def examine_machine(root: str = "/") -> Machine:
 
 
 def examine_torch(root: str = "/") -> None:
-    """Reports each step as it ends, since the next may abort the process."""
+    """Import torch, list its GPUs and run one sum. Each step is reported, since the next may abort."""
     import torch
 
     build = "rocm" if machine.torch_hip() else "cuda" if torch.version.cuda else "cpu"

@@ -39,18 +39,19 @@ class Axes:
     group: int | None = None  # how many values are normalised together
     scratch: int = 0  # the elements of the largest intermediate
 
-    def tie(self, call: Call, name: str, labels: Sequence[Any]) -> None:
-        """Label an argument from its last axis, as broadcasting does. An axis of another size stays as it is."""
-        value = call.arguments.get(name)
-        if value is None or isinstance(value, (bool, float)):
-            return
-        tensors = tensors_in(value)
-        shape = tensors[0].shape if tensors else value if isinstance(value, (list, tuple)) else [value]
-        padded = [None] * len(shape) + list(labels)
-        self.labels[name] = [
-            label if label and (not label.isidentifier() or self.sizes.setdefault(label, size) == size) else None
-            for label, size in zip(padded[len(padded) - len(shape) :], shape)
-        ]
+    def tie(self, call: Call, names: str, labels: Sequence[Any]) -> None:
+        """Label each of these arguments from its last axis, as broadcasting does. An axis of another size stays."""
+        for name in names.split():
+            value = call.arguments.get(name)
+            if value is None or isinstance(value, (bool, float)):
+                continue
+            tensors = tensors_in(value)
+            shape = tensors[0].shape if tensors else value if isinstance(value, (list, tuple)) else [value]
+            padded = [None] * len(shape) + list(labels)
+            self.labels[name] = [
+                label if label and (not label.isidentifier() or self.sizes.setdefault(label, size) == size) else None
+                for label, size in zip(padded[len(padded) - len(shape) :], shape)
+            ]
 
 
 def is_elementwise(call: Call) -> bool:
@@ -160,21 +161,18 @@ def _pooling(call: Call, axes: Axes) -> None:
     axes.tie(call, "self", [*leading, *_space(space)])
     derived = re.fullmatch(r"(avg_pool\dd|max_pool\dd_with_indices)_backward", call.family)
     pooled = [f"forward.shape[{len(leading) + index}]" if derived else None for index in range(space)]
-    for name in ("grad_output", "indices"):
-        axes.tie(call, name, [*leading, *pooled])
+    axes.tie(call, "grad_output indices", [*leading, *pooled])
     axes.cuts = {label: [place] for place, label in enumerate(leading)}
 
 
 def _upsampling_backward(call: Call, axes: Axes) -> None:
-    for name in ("grad_output", "input_size"):
-        axes.tie(call, name, ["batch", "channels", *[None] * (call.arguments["grad_output"].dim() - 2)])
+    axes.tie(call, "grad_output input_size", ["batch", "channels", *[None] * (call.arguments["grad_output"].dim() - 2)])
     axes.cuts = {"batch": [0], "channels": [1]}
 
 
 def _grid_sampler(call: Call, axes: Axes) -> None:
     space = _space(call.arguments["grid"].dim() - 2)
-    for name in ("input", "self"):
-        axes.tie(call, name, ["batch", "channels", *space])
+    axes.tie(call, "input self", ["batch", "channels", *space])
     axes.tie(call, "grid", ["batch", *(f"out_{label}" for label in space), None])
     axes.tie(call, "grad_output", ["batch", "channels", *(f"out_{label}" for label in space)])
     axes.cuts = {"batch": [0]}
@@ -186,10 +184,8 @@ def _layer_norm(call: Call, axes: Axes) -> None:
     count = len(call.arguments["normalized_shape"])
     leading = _leading(call.arguments["input"].dim() - count)
     features = ["features"] if count == 1 else [f"features{index}" for index in range(count)]
-    for name in ("input", "grad_out", "weight", "bias", "normalized_shape"):
-        axes.tie(call, name, [*leading, *features])
-    for name in ("mean", "rstd"):
-        axes.tie(call, name, [*leading, *[None] * count])
+    axes.tie(call, "input grad_out weight bias normalized_shape", [*leading, *features])
+    axes.tie(call, "mean rstd", [*leading, *[None] * count])
     backward = "backward" in call.family
     axes.group = math.prod(call.arguments["normalized_shape"])
     axes.cuts = {label: [place, SUMMED if backward else place] for place, label in enumerate(leading)}
@@ -207,10 +203,8 @@ def _batch_norm(call: Call, axes: Axes) -> None:
 
 def _group_norm(call: Call, axes: Axes) -> None:
     space = _space(call.arguments["input"].dim() - 2)
-    for name in ("input", "grad_out"):
-        axes.tie(call, name, ["batch", None, *space])
-    for name in ("mean", "rstd"):
-        axes.tie(call, name, ["batch", None])
+    axes.tie(call, "input grad_out", ["batch", None, *space])
+    axes.tie(call, "mean rstd", ["batch", None])
     axes.tie(call, "N", ["batch"])
     axes.tie(call, "HxW", [f"({' * '.join(space) or 1})"])
     axes.cuts = {"batch": [0, SUMMED if "backward" in call.family else 0]}
@@ -265,8 +259,7 @@ def _embedding_bag(call: Call, axes: Axes) -> None:
     offsets, grad = call.arguments["offsets"], call.get("grad")
     bags = len(offsets) - bool(call.get("include_last_offset")) if grad is None else len(grad)
     count = "bags" if len(offsets) == bags else "(bags + 1)"
-    for name in ("indices", "per_sample_weights"):
-        axes.tie(call, name, ["length"])
+    axes.tie(call, "indices per_sample_weights", ["length"])
     axes.sizes["bags"] = bags
     axes.tie(call, "offsets", [count])
     axes.tie(call, "weight", ["table", "features"])
@@ -286,14 +279,13 @@ def _nll_loss(call: Call, axes: Axes) -> None:
     first, *space = ["batch", *_space(2)] if "2d" in call.family else ["rows"]
     axes.tie(call, "self", [first, "classes", *space])
     axes.tie(call, "weight", ["classes"])
-    for name in ("target", "grad_output"):
-        axes.tie(call, name, [first, *space])
+    axes.tie(call, "target grad_output", [first, *space])
     axes.limits = {"target": "classes"}
     axes.cuts = {first: [0]} if "backward" in call.family else {}
 
 
 def _concatenation(call: Call, axes: Axes) -> None:
-    """The joined axis is one axis, of which each part keeps its share."""
+    """Label the joined axis as one axis, of which each part keeps its share."""
     tensors = call.arguments["tensors"]
     labels = _plain(max(tensor.dim() for tensor in tensors))
     dim = call.get("dim") % len(labels)
@@ -326,18 +318,18 @@ def _grouped_product(call: Call, axes: Axes) -> None:
 def _recurrent(call: Call, axes: Axes) -> None:
     if call.get("batch_sizes"):
         return  # packed sequences keep their sizes
-    for name in ("input", "output", "grad_output"):
-        axes.tie(call, name, ["batch", "steps", None] if call.get("batch_first") else ["steps", "batch", None])
-    for name in ("hx", "cx", "grad_hy", "grad_cy"):
-        axes.tie(call, name, ["batch", None])
+    axes.tie(
+        call,
+        "input output grad_output",
+        ["batch", "steps", None] if call.get("batch_first") else ["steps", "batch", None],
+    )
+    axes.tie(call, "hx cx grad_hy grad_cy", ["batch", None])
     axes.terms = axes.sizes["steps"] * axes.sizes["batch"] if "backward" in call.family else call.get("hidden_size")
 
 
 def _lstm_layer(call: Call, axes: Axes) -> None:
-    for name in ("input", "output", "grad_output"):
-        axes.tie(call, name, ["steps", "batch", None])
-    for name in ("hx_", "cx_", "cx_tmp", "hy_", "cy_", "grad_hy", "grad_cy"):
-        axes.tie(call, name, ["batch", None])
+    axes.tie(call, "input output grad_output", ["steps", "batch", None])
+    axes.tie(call, "hx_ cx_ cx_tmp hy_ cy_ grad_hy grad_cy", ["batch", None])
     backward = "backward" in call.family
     axes.cuts = {"batch": [1, *[SUMMED] * 4, 0] if backward else [1, 0]}
     axes.terms = axes.sizes["steps"] * axes.sizes["batch"] if backward else call.get("hidden_size")
@@ -348,8 +340,7 @@ def _recurrent_cell(call: Call, axes: Axes) -> None:
 
 
 def _attention_layer(call: Call, axes: Axes) -> None:
-    for name in ("src", "query", "key", "value"):
-        axes.tie(call, name, ["batch", "steps", None])
+    axes.tie(call, "src query key value", ["batch", "steps", None])
     if (mask := call.get("mask")) is not None:
         padding = call.get("mask_type") == 1 and mask.dim() == 2
         axes.tie(call, "mask", ["batch", "steps"] if padding else ["batch", None, "steps", "steps"])
@@ -368,16 +359,14 @@ def _attention(call: Call, axes: Axes) -> None:
     keys = "queries" if call.get("is_causal") and query.shape[2] == key.shape[2] else "keys"
     axes.tie(call, "key", ["batch", heads, keys, "head_size"])
     axes.tie(call, "value", ["batch", heads, keys, width])
-    for name in ("out", "grad_out", "grad_out_"):
-        axes.tie(call, name, ["batch", heads, "queries", width])
-    for name in ("attn_mask", "attn_bias"):
-        axes.tie(call, name, ["batch", heads, "queries", keys])
+    axes.tie(call, "out grad_out grad_out_", ["batch", heads, "queries", width])
+    axes.tie(call, "attn_mask attn_bias", ["batch", heads, "queries", keys])
     axes.cuts = {"batch": [0], **({"heads": [1]} if heads else {})}
     axes.terms, axes.scratch = key.shape[2], query[..., 0].numel() * key.shape[2]
 
 
 def _equal_sizes(call: Call, axes: Axes) -> None:
-    """With no rule for the operator, axes of one size are taken to be tied."""
+    """Tie the axes of one size to each other, for an operator that has no rule."""
     by_size: dict[int, str] = {}
     for name, value in call.arguments.items():
         shapes = [tensor.shape for tensor in tensors_in(value)]

@@ -1,9 +1,10 @@
-"""One call of an operator, with its arguments by name."""
+"""One call of an operator with its arguments by name, and the ways to copy, cast and wait for it."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import functools
 import operator
 import os
@@ -24,7 +25,7 @@ _ALIGNMENT = 64  # elements; kernels choose by it
 
 
 class Call:
-    """`name` is an operator, as in "aten.addmm.default", or a function, as in "torch.nn.functional.linear"."""
+    """A call of an operator, as "aten.addmm.default", or of a function, as "torch.nn.functional.linear"."""
 
     def __init__(self, name: str, args: Any, kwargs: Any) -> None:
         self.name = name
@@ -124,7 +125,7 @@ def schemas_of(family: str) -> list[Any]:
 
 
 def main_type(call: Call) -> Any:
-    """That of its largest tensor, among those of real numbers if it has any."""
+    """The type of its largest tensor, among those of real numbers if it has any."""
     tensors = [tensor for _, tensor in call.tensors()]
     floats = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
     asked = call.arguments.get("dtype") or torch.float32
@@ -147,10 +148,10 @@ def cast_to(call: Call, dtype: Any) -> Call:
 
 def before_running(call: Call) -> Call:
     """The call with copies of whatever it is about to overwrite."""
-    targets = {_memory_of(tensor) for name in call.written for tensor in tensors_in(call.arguments[name])}
+    targets = {_start_of_memory(tensor) for name in call.written for tensor in tensors_in(call.arguments[name])}
 
     def keep(_: str, tensor: Any) -> Any:
-        if _memory_of(tensor) not in targets:
+        if _start_of_memory(tensor) not in targets:
             return tensor
         size = tensor.numel() * tensor.element_size()
         if size > 2**26 and size * 4 > free_bytes(tensor.device):
@@ -162,7 +163,7 @@ def before_running(call: Call) -> Call:
     return call.map(keep) if targets else call
 
 
-def _memory_of(tensor: Any) -> int:
+def _start_of_memory(tensor: Any) -> int:
     return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
 
 
@@ -194,19 +195,25 @@ def strided_copies(values: Sequence[Any], copy: Callable[[Any], Any] = torch.clo
     sharing: dict[Any, list[int]] = {}
     for index, value in enumerate(values):
         if isinstance(value, torch.Tensor):
-            start = _memory_of(value) if value.numel() else -index
+            start = _start_of_memory(value) if value.numel() else -index
             sharing.setdefault((start, value.dtype, value.device), []).append(index)
     copies = list(values)
     for indices in sharing.values():
         tensors = [values[index].detach() for index in indices]
         first = min(tensor.storage_offset() for tensor in tensors) // _ALIGNMENT * _ALIGNMENT
-        length = max(map(reach_of, tensors)) - first if tensors[0].numel() else 0
+        length = max(map(_reach_of, tensors)) - first if tensors[0].numel() else 0
         memory = copy(tensors[0].as_strided([length], [1], first))
         for index, tensor in zip(indices, tensors):
             copies[index] = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - first).detach()
     return copies
 
 
-def reach_of(tensor: Any) -> int:
+def memory_of(tensor: Any) -> bytes:
+    """The bytes from a CPU tensor's first element to its last. The stack may lack NumPy."""
+    length = (_reach_of(tensor) - tensor.storage_offset()) * tensor.element_size()
+    return bytes((ctypes.c_char * length).from_address(tensor.data_ptr())) if tensor.numel() else b""
+
+
+def _reach_of(tensor: Any) -> int:
     """How many elements of its memory lie up to its last one."""
     return int(tensor.storage_offset() + 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride())))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import os
@@ -19,10 +18,9 @@ import torch
 
 from casebook.worker.link import wire
 from casebook.worker.link.bootstrap import line_running
-from casebook.worker.oracle.call import Call, Outputs, reach_of
+from casebook.worker.oracle.call import Call, Outputs, memory_of
 from casebook.worker.oracle.judgement import Judgement, Uncheckable
 from casebook.worker.oracle.operator_judge import judge_call
-from casebook.worker.oracle.quick_look import judge_at_a_glance
 from casebook.worker.oracle.replacements import is_torch_altered
 from casebook.worker.oracle.rounding import Rounding, roundings_for
 from casebook.worker.torch_internals import unobserved
@@ -60,8 +58,7 @@ def _judge(call: Call, outputs: Outputs, pictures: bool, roundings: dict[str, Ro
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            at_a_glance = None if pictures else judge_at_a_glance(call, outputs, roundings)
-            return at_a_glance or judge_call(call, outputs, pictures, roundings)
+            return judge_call(call, outputs, pictures, roundings)
     except Exception as error:
         raise Uncheckable.from_error(error) from None
 
@@ -137,12 +134,10 @@ def _answer(requests: Any, replies: int) -> None:
 
 
 def _pack(value: Any) -> Any:
-    """As plain data. A tensor goes as its memory: the stack may lack NumPy, and torch's own copying is in doubt."""
+    """Turn arguments into plain data. A tensor goes as its memory, since torch's own copying is in doubt."""
     if isinstance(value, torch.Tensor):
         tensor = value.detach().cpu().resolve_conj().resolve_neg()
-        length = (reach_of(tensor) - tensor.storage_offset()) * tensor.element_size() if tensor.numel() else 0
-        memory = bytes((ctypes.c_char * length).from_address(tensor.data_ptr())) if length else b""
-        return {"__tensor__": [memory, _pack(tensor.dtype), list(tensor.shape), tensor.stride()]}
+        return {"__tensor__": [memory_of(tensor), _pack(tensor.dtype), list(tensor.shape), tensor.stride()]}
     if isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):
         return {"__torch__": str(value).split(".")[1]}
     if isinstance(value, torch.device):

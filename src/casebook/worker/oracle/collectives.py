@@ -51,7 +51,7 @@ class Collective:
 
     @property
     def elements(self) -> int:
-        """As many as every rank agrees on, even where they send unequal parts."""
+        """The count of values that every rank agrees on, even where they send unequal parts."""
         agreed = {"allgather": self._outputs, "gather": [], "scatter": [], "alltoall": []}.get(self.kind, self._inputs)
         return sum(tensor.numel() for tensor in tensors_in(agreed))
 
@@ -82,7 +82,7 @@ class Collective:
         ]
 
     def _for_each_rank(self, value: Any, splits: str) -> list[Any]:
-        """They come as a list with one tensor for each rank, or as one tensor that holds them all."""
+        """One chunk for each rank, from a list of them or from one tensor that holds them all."""
         if isinstance(value, torch.Tensor) and self._arguments.get(splits):
             return _flat(value.split(list(self._arguments[splits])))
         if not isinstance(value, torch.Tensor) and (self.kind == "alltoall" or isinstance(value[0], (list, tuple))):

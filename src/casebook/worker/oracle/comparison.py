@@ -47,10 +47,10 @@ class PieceComparison:
         roundings: dict[str, Rounding],
         device: Any,
         pictures: bool,
-        witness: SecondOpinion | None = None,
+        opinion: SecondOpinion | None = None,
     ) -> None:
         self._call, self._outputs, self._roundings = call, outputs, roundings
-        self._device, self._pictures, self._witness = device, pictures, witness
+        self._device, self._pictures, self._opinion = device, pictures, opinion
         self._holds_nan = holds_nan(call)
         self._cutter, self._elementwise = Cutter(call, outputs), is_elementwise(call)
         self._integers_only = not any(is_inexact(output.dtype) for output in outputs.values())
@@ -64,7 +64,7 @@ class PieceComparison:
             copies, expected = self._reference(piece)
             spreads = functools.lru_cache(None)(functools.partial(squared_spreads, copies, expected))
             owed = owed_nans(copies, expected) if self._holds_nan and holds_nan(copies) else {}
-            expected = self._witness.corrected(copies, expected) if self._witness else expected
+            expected = self._opinion.corrected(copies, expected) if self._opinion else expected
             for key in [key for key in expected if key in self._outputs and self._outputs[key].numel()]:
                 if piece.axis and self._cutter.dim_of(key, piece.axis) == SUMMED:
                     totals[key] = totals.get(key, 0) + self._part_of_total(expected[key], piece)
@@ -83,10 +83,10 @@ class PieceComparison:
         return worst
 
     def is_overruled_on(self, piece: Piece) -> bool:
-        """Whether the witness finds the float64 kernel wrong on this piece."""
-        assert self._witness
-        self._witness.corrected(*self._reference(piece))
-        return self._witness.overruled
+        """Whether the opinion finds the float64 kernel wrong on this piece."""
+        assert self._opinion
+        self._opinion.corrected(*self._reference(piece))
+        return self._opinion.overruled
 
     def _reference(self, piece: Piece, own_type: bool = False) -> tuple[Call, Outputs]:
         """Copies of a piece's inputs, and what they should give: in float64, or on the CPU in the script's own type."""
@@ -99,7 +99,7 @@ class PieceComparison:
     def _grade_slices(
         self, key: str, piece: Piece, copies: Call, expected: Outputs, spreads: Callable[[], Outputs], owed: Any
     ) -> None:
-        """The part of an output that this piece alone decides. `owed` marks where it must be NaN, or is None."""
+        """Grade the part of an output that this piece alone decides. `owed` marks where it must be NaN."""
         dim = self._cutter.dim_of(key, piece.axis) if piece.axis else 0
         got = self._outputs[key].narrow(dim, piece.start, piece.length) if piece.axis else self._outputs[key]
         if got.numel() != expected[key].numel():
@@ -109,9 +109,8 @@ class PieceComparison:
         got = dense_copy(got, self._device)
         wanted = expected[key].reshape(got.shape).to(got.device, got.dtype)
 
-        grade, size = self._grade_of(key), size_of(wanted) if is_inexact(got.dtype) else 0
-        bound = grade.rounding.bound(size)
-        ratio = grade.ratios(got, wanted, bound)
+        grade = self._grade_of(key)
+        size, bound, ratio = grade.first_look(got, wanted)
         if float(ratio.max()) > 1 and not _loses_counts(copies, got, wanted, grade.rounding):
             if grade.rounding.relative and grade.ratio < _BEYOND_DOUBT:
                 grade.count_astray(got, wanted, size)
@@ -140,12 +139,10 @@ class PieceComparison:
         return result * (piece.length / self._cutter.axes.sizes[piece.axis]) if self._call.family == "mean" else result
 
     def _grade_total(self, key: str, total: Any, pieces: list[Piece], owed: Any) -> None:
-        """An output that every piece adds to, such as a weight's gradient."""
+        """Grade an output that every piece adds to, such as a weight's gradient."""
         grade, got, power = self._grade_of(key), dense_copy(self._outputs[key], self._device), norm_power(self._call)
         wanted = total ** (1 / power) if power else total
-        size = size_of(wanted) if is_inexact(got.dtype) else 0
-        bound = grade.rounding.bound(size)
-        ratio = grade.ratios(got, wanted, bound)
+        size, bound, ratio = grade.first_look(got, wanted)
         if float(ratio.max()) > 1 and grade.rounding.relative:
             grade.count_astray(got, wanted, size)
         if float(ratio.max()) > 1 and grade.rounding.relative and not power:  # a norm's terms cannot cancel
@@ -165,7 +162,7 @@ class PieceComparison:
         return self._grades[key]
 
     def _ratios_in_own_type(self, piece: Piece, grade: Grade, got: Any, wanted: Any) -> Any:
-        """Against the CPU in the script's own type, in which a tail may vanish or a step fall elsewhere."""
+        """The ratios against the CPU in the script's own type, where a tail may vanish or a step move."""
         try:
             copies, outputs = self._reference(piece, own_type=True)
             own = dense_copy(outputs[grade.key], got.device).to(got.dtype)
@@ -177,8 +174,8 @@ class PieceComparison:
         inputs = [tensor for _, tensor in copies.tensors() if tensor.is_floating_point() and tensor.numel()]
         largest = max((float(tensor.double().nan_to_num(0.0, 0.0, 0.0).abs().max()) for tensor in inputs), default=0)
         lost, rounding = (own - wanted).abs(), grade.rounding.relative * largest
-        jumps = not self._witness and (_JUMPS.fullmatch(copies.family) or copies.get("rounding_mode"))
-        explained = lost.isfinite() if jumps else lost <= max(rounding, 0 if self._witness else grade.rounding.relative)
+        jumps = not self._opinion and (_JUMPS.fullmatch(copies.family) or copies.get("rounding_mode"))
+        explained = lost.isfinite() if jumps else lost <= max(rounding, 0 if self._opinion else grade.rounding.relative)
         bound = grade.rounding.bound(size_of(own))
         if self._elementwise:  # what the CPU loses to rounding its inputs, another device may lose a few times over
             bound = bound + HEADROOM**2 * float(lost.masked_fill(~(lost <= rounding / HEADROOM), 0).max())
@@ -186,7 +183,7 @@ class PieceComparison:
 
 
 def _loses_counts(call: Call, got: Any, wanted: Any, rounding: Rounding) -> bool:
-    """Rounding may move a value to the next bin of a histogram, but takes none out of it."""
+    """Whether a histogram has lost values. Rounding may only move one to the next bin."""
     return call.family == "histc" and float(got.sum()) < (1 - rounding.relative) * float(wanted.sum())
 
 

@@ -42,6 +42,12 @@ class Grade:
     def is_wrong(self) -> bool:
         return self.ratio > 1
 
+    def first_look(self, got: Any, expected: Any) -> tuple[Any, Any, Any]:
+        """The values' sizes, the bounds that those alone allow, and the ratios."""
+        size = size_of(expected) if is_inexact(got.dtype) else 0
+        bound = self.rounding.bound(size)
+        return size, bound, self.ratios(got, expected, bound)
+
     def ratios(self, got: Any, expected: Any, bound: Any) -> Any:
         """The oracle's ratios, with zero wherever the call has no one right answer."""
         if not is_inexact(got.dtype):
@@ -61,7 +67,7 @@ class Grade:
         self.astray += int((~near & ~expected.isnan()).sum()) / self._shape.numel()
 
     def count_open(self, expected: Any) -> None:
-        """A formula gives NaN where any value is right."""
+        """Count the values that a formula leaves open, which it marks with NaN."""
         self.astray += int(expected.isnan().sum()) / self._shape.numel()
 
     def count_skipped(self, skipped: Any) -> None:
@@ -134,7 +140,7 @@ class Grade:
         return {**found, **self._about_worst, **(self._sketch.pictures() if self._sketch else {})}
 
     def _could_be_rounding(self) -> bool:
-        """Rounding leaves every value written and finite, and few of them zero."""
+        """Whether every value is written and finite, and few are zero, as rounding leaves them."""
         counts = self._counts
         spoilt = any(counts[name] for name in ("nan", "infinite", "unwritten", "lost", "skipped"))
         return bool(self.rounding.relative) and not spoilt and counts["zero"] <= 0.2 * counts["wrong"]
@@ -146,7 +152,7 @@ class Grade:
         return self.rounding.may_drift and self.ratio <= _MOST_DRIFT and self._could_be_rounding() and self._is_mild()
 
     def _is_lost_precision(self, scatters: bool) -> bool:
-        """Rounding touches most values, and is either mild or a sum that stopped growing."""
+        """Whether the error touches most values, and is either mild or a sum that stopped growing."""
         counts = self._counts
         stalled = counts["shrunk"] >= 0.9 * counts["wrong"] and (scatters or self.rounding.terms >= 64)
         widespread = scatters or counts["loose"] >= 0.1 * counts["nonzero"]

@@ -13,7 +13,15 @@ import torch
 
 from casebook.worker.oracle import HEADROOM, count_wrong, error_ratios, input_rounding
 from casebook.worker.oracle.call import Outputs, free_bytes
-from casebook.worker.oracle.graph_runs import CompiledRun, GraphCall, PlainRun, WideRun, narrowest_type, run_graph
+from casebook.worker.oracle.graph_runs import (
+    CompiledRun,
+    GraphCall,
+    PlainRun,
+    WideRun,
+    narrowest_type,
+    outputs_of,
+    run_graph,
+)
 from casebook.worker.oracle.judgement import NOT_FINITE, Judgement, Uncheckable, judgement
 from casebook.worker.oracle.reference import RANDOM, is_inexact, wide_type
 from casebook.worker.oracle.rounding import rounding_for, size_of
@@ -25,7 +33,7 @@ _NUDGES = [(seed, sign) for seed in (0, 1) for sign in (1, -1)]
 
 
 def judge_compiled(compiled: Callable[..., Any], graph: Callable[..., Any], call: GraphCall) -> Judgement:
-    """Runs the compiled function once more."""
+    """Run the compiled function once more, and judge what it gives."""
     run = CompiledRun()
     return judge_outputs(run_graph(compiled, call, run), graph, call, run.draws)
 
@@ -62,8 +70,10 @@ def judge_outputs(got: Outputs, graph: Callable[..., Any], call: GraphCall, draw
 
 
 def _without_untouched_inputs(plain: Outputs, got: Outputs, call: GraphCall) -> Outputs:
+    inputs = outputs_of([], call.inputs)
+
     def is_untouched(key: str) -> bool:
-        before = call.inputs[int(key.split()[1])] if key.startswith("input") else None
+        before = inputs.get(key)
         return before is not None and torch.equal(before, plain[key]) and torch.equal(before, got[key])
 
     with unobserved():
@@ -71,7 +81,7 @@ def _without_untouched_inputs(plain: Outputs, got: Outputs, call: GraphCall) -> 
 
 
 def _require_room(plain_run: PlainRun, tensors: list[Any], call: GraphCall, narrowest: Any) -> None:
-    """A GPU that is short of memory raises an error, but a host kills the process."""
+    """Refuse a reference that the host has no memory for, since a host kills where a GPU raises."""
     inputs = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     needed = (inputs + (plain_run.bytes // 2 if call.cotangents else 0)) * 64 // torch.finfo(narrowest).bits
     if not any(tensor.is_cuda for tensor in tensors) and needed > free_bytes(torch.device("cpu")):
@@ -79,7 +89,7 @@ def _require_room(plain_run: PlainRun, tensors: list[Any], call: GraphCall, narr
 
 
 class _Check:
-    """Of one output. A kink moves a few values far, and which is luck, so all get the room that the worst needs."""
+    """Judges one output. A kink moves a few values far, by luck, so all get the room that the worst needs."""
 
     def __init__(self, key: str, got: Any, plain: Any, wide: Any, narrowest: Any) -> None:
         self._key, self._got, self._plain, self._wide = key, got, plain, wide
@@ -162,5 +172,5 @@ class _Check:
 
 
 def _exact(tensor: Any) -> Any:
-    """Types of 8 bits cannot be compared as they are."""
+    """The tensor in a type that can be compared, which those of 8 bits cannot."""
     return tensor.float().nan_to_num(math.inf) if tensor.is_floating_point() else tensor

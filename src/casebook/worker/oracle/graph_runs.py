@@ -42,7 +42,7 @@ def current_modes() -> GradModes:
 
 @contextlib.contextmanager
 def apart_from_script(modes: GradModes) -> Iterator[None]:
-    """Hidden from its modes, its checkpoints and its warning filters. What a graph leaves switched is put back."""
+    """Hide from the script's modes, checkpoints and warning filters, and put back what a graph switches."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_current_modes())
         stack.enter_context(own_random_numbers())
@@ -58,7 +58,7 @@ def apart_from_script(modes: GradModes) -> Iterator[None]:
 
 
 def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> dict[str, Any]:
-    """Its results and the inputs that it wrote, or else the gradients of its inputs."""
+    """Run a graph. Returns its results and the inputs that it wrote, or else the gradients of its inputs."""
     with apart_from_script(call.modes):
         inputs = strided_copies(call.inputs, mode.copy)
         leaves = {index: inputs[index].requires_grad_() for index, needs in enumerate(call.needs_gradient) if needs}

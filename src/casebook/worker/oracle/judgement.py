@@ -39,7 +39,7 @@ class Judgement(TypedDict, total=False):
     error: float  # the largest error as a share of the right value
     astray: float  # the share of values that are far from the reference, even if their bound allows it
     same_kernel: bool  # the reference ran the kernel that it judged, in float64
-    witness: SecondOpinionKind  # what found that kernel wrong in float64 too, and made the reference instead
+    second_opinion: SecondOpinionKind  # what found that kernel wrong in float64 too, and replaced it
     spoilt_inputs: bool  # where values are wrong: an input held NaN, infinity or a huge number
     spoils: bool  # where values are wrong: it left such numbers itself
     plain_is_right: bool  # for a compiled graph that is wrong: it is right when it is not compiled
@@ -80,7 +80,7 @@ class Uncheckable(Exception):
 
     @classmethod
     def from_error(cls, error: Exception, in_reference: bool = True) -> Uncheckable:
-        """For whatever was raised while a call was being judged."""
+        """Turn whatever was raised while a call was being judged into the reason why it has no verdict."""
         if isinstance(error, Uncheckable):
             return error
         kind, said = classify_exception(error), spell_error(error).splitlines()[0][:100]

@@ -111,7 +111,7 @@ def evaluate(call: Call) -> Outputs:
 
 
 def _with_autograd(work: Callable[[], Any]) -> Any:
-    """Beneath a dispatch mode autograd is off, and only a new thread has it back in every release of torch."""
+    """Run `work` in a new thread, the one way to get autograd back beneath a mode in every release."""
     done: Future[Any] = Future()
 
     def run() -> None:

@@ -70,7 +70,7 @@ def wrap_replacements(wrap: Callable[[str, Any], Any]) -> None:
 
 
 def wrap_replaced_collectives(wrap: Callable[[Any], Any]) -> None:
-    """Likewise for the functions of torch.distributed."""
+    """Put `wrap(function)` in the place of each replaced function of torch.distributed, now and later."""
 
     def wrapped_if_replaced(module: str, attribute: str, value: Any) -> Any:
         return wrap(value) if _COLLECTIVE.fullmatch(attribute) and _is_foreign(value) else value
@@ -97,7 +97,7 @@ def is_replaced_by_script(name: str) -> bool:
 
 
 def unwrapped_replacements() -> list[str]:
-    """Those that came unnoticed, as a method of Tensor does."""
+    """The replaced functions that came unnoticed, as a method of Tensor does."""
     return [name for name in replaced_functions() if name not in {*replaced_at_start(), *_replaced_later}]
 
 
@@ -106,7 +106,7 @@ def _replaces_an_operator(attribute: str, value: Any) -> bool:
 
 
 def _is_an_operator(family: str) -> bool:
-    """One that computes a tensor. ATen also knows such names as `save` and `empty_like`."""
+    """Whether it computes a tensor. ATen also knows such names as `save` and `empty_like`."""
     if family in ("cross_entropy", "interpolate", "normalize"):
         return True
     results = [result for schema in schemas_of(family) for result in schema.returns]

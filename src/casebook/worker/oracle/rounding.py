@@ -128,7 +128,7 @@ def _rounding(call: Call, output: Any, terms: int) -> Rounding:
 
 
 def _sums_in_fp16(output: Any) -> bool:
-    """Whether the script has asked for that."""
+    """Whether the script has let products on the GPU sum in fp16."""
     if not output.is_cuda or output.dtype != torch.float16:
         return False
     try:
@@ -168,7 +168,7 @@ def size_of(reference: Any, below: float = 6e4, by_largest: bool = False) -> Any
 
 
 def bias_size(call: Call) -> Any:
-    """A product may be rounded before its bias is added, so the bias counts towards its size."""
+    """The size of a product's bias, which counts since the product may be rounded before it is added."""
     bias = call.get("bias" if call.family == "linear" else "self")
     if call.family not in ("linear", "addmm", "baddbmm", "addmv") or bias is None:
         return 0.0
@@ -220,7 +220,7 @@ def random_nudge(seed: int, reach: float) -> Callable[..., Any]:
 
 
 def smoothed(call: Call, spread: Any) -> Any:
-    """Nudges may all miss one value, and Winograd mixes neighbours, so each also gets its row's and column's mean."""
+    """Raise each spread to its row's and column's mean: nudges may miss a value, and Winograd mixes neighbours."""
     for dim in {0, spread.dim() - 1} if spread.dim() and not is_plain_product(call.family) else ():
         # One singular matrix would lend its room to the whole batch.
         typical = (

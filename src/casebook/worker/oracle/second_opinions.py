@@ -1,6 +1,6 @@
 """Second opinions on a CPU kernel, whose float64 form shares any slip in its logic.
 
-A witness works the result out in another way. It gives the float64 kernel's outputs, corrected where it is sure.
+Each works the result out in another way. It gives the float64 kernel's outputs, corrected where it is sure.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Finds the values of an output that differ from the reference and are right all the same."""
+"""The values that a plain comparison misjudges: other right answers, NaNs that are owed, and skipped updates."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def why_left_open(family: str) -> str:
 
 
 def is_right_too(copies: Call, key: str, got: Any, expected: Outputs, rounding: Rounding) -> Any:
-    """A mask over `got`, or None if the operator has one right answer. `copies` is the call in float64."""
+    """A mask of the values that differ and are right, or None if there is one answer. `copies` is in float64."""
     wanted = expected[key].reshape(got.shape).to(got.device)
     is_index = key == "result[1]" or copies.family in ("argmax", "argmin")
     if is_index and (picked := _picked_values(copies, got)) is not None:
@@ -139,6 +139,8 @@ def value_before(copies: Call, key: str) -> Any:
     return before if before is not None and before.is_floating_point() else None
 
 
+# An optimiser's step is often smaller than the bound on its weight. But however a kernel rounds, it cannot leave most
+# values exactly as they were when they should move by several last bits.
 def skipped_updates(before: Any, got: Any, wanted: Any, eps: float, floor: float) -> tuple[Any, Any] | None:
     """A mask of the values that were left as they were, and how far each could have moved unseen."""
     before = before.reshape(got.shape).to(got.device)
@@ -162,8 +164,10 @@ def _has_nan(call: Call, name: str, tensor: Any) -> bool:
     return bool(tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() and tensor.max().isnan())
 
 
+# An output owes a NaN where it changes when one stand-in takes the place of another. So a kernel may skip a NaN that a
+# mask hides or that zero multiplies, though the reference lets it in.
 def owed_nans(copies: Call, expected: Outputs) -> Outputs:
-    """A mask for each output of real numbers. `copies` is the call in float64."""
+    """For each output, a mask of where an input's NaN must come through. `copies` is the call in float64."""
 
     def with_stand_ins(sign: int) -> Outputs:
         def fill(name: str, tensor: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Describes a call as plain data, from which `source` can write it again at any size. It holds no tensor's values."""
+"""Turns a call into a recipe, which holds no tensor's values, and saves its tensors where those are needed."""
 
 from __future__ import annotations
 
@@ -232,7 +232,7 @@ def _values(tensor: Any) -> dict[str, float]:
 
 
 def is_worth_saving(call: Call) -> bool:
-    """Made-up values may show a fault, and yet a workaround should hold for the script's own."""
+    """Whether the inputs are small enough to keep, so that workarounds can be tried on them."""
     return sum(tensor.numel() * tensor.element_size() for _, tensor in call.tensors()) <= _MOST_SAVED_BYTES
 
 

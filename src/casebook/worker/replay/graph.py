@@ -1,19 +1,12 @@
-"""Writes a compiled graph as Python. Its replays and its reproducer run these same lines."""
+"""A compiled graph as plain data, and the lines of Python that its replays and its reproducer run."""
 
 from __future__ import annotations
 
 import re
 from typing import Iterable, TypedDict
 
-from casebook.worker.oracle.judgement import (
-    GradModes,
-    Judgement,
-)
-from casebook.worker.replay.recipe import (
-    Recipe,
-    input_lines,
-    word_for,
-)
+from casebook.worker.oracle.judgement import GradModes, Judgement
+from casebook.worker.replay.recipe import Recipe, input_lines, word_for
 
 DRAWS = re.compile(
     r"rand\w*|(log_)?normal_?|uniform_|bernoulli_?|multinomial|poisson|binomial|exponential_|geometric_|cauchy_"
@@ -79,7 +72,7 @@ def graph_name(operators: Iterable[str], backward: bool = False) -> str:
 
 
 def runnable(code: str) -> str:
-    """Checkpointing's own operator takes only a graph, where its public function takes any."""
+    """A step's code, with checkpointing's public function in the place of its operator, which takes only a graph."""
     return code.replace("torch.ops.higher_order.tag_activation_checkpoint(", "torch.utils.checkpoint.checkpoint(")
 
 
@@ -92,7 +85,7 @@ def preamble(graph: Graph) -> list[str]:
 
 
 def function_lines(graph: Graph) -> list[str]:
-    """They define `graph`."""
+    """The lines that define the function `graph`."""
     body = [*(runnable(step["code"]) for step in graph["steps"]), f"return [{', '.join(graph['outputs'])}]"]
     return [*preamble(graph), f"def graph({', '.join(graph['inputs'])}):", *(f"    {line}" for line in body)]
 
@@ -103,7 +96,7 @@ def compile_line(graph: Graph) -> str:
 
 
 def random_input_lines(recipe: Recipe) -> list[str]:
-    """They set `inputs`, given `torch`, `device` and `dtype`."""
+    """The lines that set `inputs`, given `torch`, `device` and `dtype`."""
     words = ", ".join(word_for(recipe, entry) for entry in recipe["arguments"])
     lines = [*input_lines(recipe), f"inputs = [{words}]"]
     return [re.sub(r"\w+", lambda word: str(recipe["sizes"].get(word[0], word[0])), line) for line in lines]

@@ -81,7 +81,7 @@ def _handed_over(failure: _Failure, settings: Settings) -> NarrowedGraph:
 
 
 class _Parts:
-    """Any choice of steps is a graph too. Its inputs are what the other steps gave when the whole ran plainly."""
+    """Makes a graph of any choice of steps. Its inputs are what the other steps gave when the whole ran plainly."""
 
     def __init__(self, graph: Graph, inputs: list[Any], needs_gradient: list[bool]) -> None:
         self._graph, self._steps = graph, {step["name"]: step for step in graph["steps"]}
@@ -98,7 +98,7 @@ class _Parts:
                 self._needs_gradient[name] = getattr(scope.get(name), "requires_grad", False)
 
     def can_stand_alone(self, name: str) -> bool:
-        """Other steps come along where they are needed. What a random one drew becomes an input."""
+        """Whether a step may be chosen. Others come along as needed, and what a random one drew becomes an input."""
         step = self._steps[name]
         is_work = any(isinstance(value, torch.Tensor) for value in tree_leaves(self._values[name]))
         return (is_work or step["op"] == "setitem") and not DRAWS.fullmatch(step["op"])
@@ -131,7 +131,7 @@ class _Parts:
 
 
 def _verdict(graph: Graph, inputs: list[Any], needs_gradient: list[bool]) -> Judgement | None:
-    """None if these steps cannot be compiled or judged."""
+    """Compile and judge a graph. Returns None if that cannot be done."""
     scope: dict[str, Any] = {"torch": torch, "__name__": "graph"}
     call = GraphCall(inputs, needs_gradient, graph["modes"])
     try:
@@ -145,7 +145,7 @@ def _verdict(graph: Graph, inputs: list[Any], needs_gradient: list[bool]) -> Jud
 
 
 def _random_cotangents(function: Callable[..., Any], call: GraphCall) -> dict[int, Any]:
-    """As the reproducer draws them."""
+    """Draw the gradients that come back to the outputs, as the reproducer does."""
     with apart_from_script(call.modes):
         given = zip(strided_copies(call.inputs), call.needs_gradient)
         results = tree_leaves(function(*(value.requires_grad_().clone() if needs else value for value, needs in given)))

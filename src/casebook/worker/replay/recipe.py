@@ -1,4 +1,4 @@
-"""Writes a recipe as Python. Replays, the reproducer and the chapter all run these same lines."""
+"""A call as plain data, and the lines of Python that make it again. Replays, reproducers and chapters run these."""
 
 from __future__ import annotations
 

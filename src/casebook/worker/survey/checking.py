@@ -83,7 +83,7 @@ def measure_growth(call: str, inputs: str, variants: list[Any]) -> dict[str, Any
 
 
 def memory_of(device: str) -> dict[str, float]:
-    """In bytes. An emulated GPU has the host's."""
+    """The device's free bytes. An emulated GPU has the host's."""
     import torch
 
     from casebook.worker.oracle.call import free_bytes

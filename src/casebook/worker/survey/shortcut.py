@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any, Iterator, NamedTuple
 
-from casebook.worker.survey.workload import DISTINCT_VALUES, END, PERIOD, Middle, Tensors, Workload, in_float64
+from casebook.worker.survey.workload import DISTINCT_VALUES, END, PERIOD, Middle, Workload, in_float64
 
 _STEP = 2 * PERIOD  # a stride of two halves it
 _SHORTEST = 5 * END
@@ -30,7 +30,7 @@ class Shortcut(NamedTuple):
     length: int  # of the short call
     steps: int  # from there to the long one
     middle: Middle | None  # None where the short call is the long one
-    results: Tensors  # those that it can vouch for
+    results: dict[str, Any]  # those that it can vouch for
     repetitions: dict[str, Repetition]
     whole_periods: bool = False  # it holds only at lengths that are multiples of the period
 
@@ -45,7 +45,7 @@ class Shortcut(NamedTuple):
 
 
 def shortcut_for(work: Workload) -> Shortcut | None:
-    """None if only a reference as large as the call would do, and that is too large."""
+    """The short call for this workload, or None if only a reference that is too large would do."""
     length = work.sizes.get(work.axis, 0)
     dims = [dim for tensor in work.tensors for dim in tensor.dims if work.axis in dim.split("*")]
     can_repeat = set(dims) == {work.axis} and all(tensor.dims.count(work.axis) < 2 for tensor in work.tensors)
@@ -65,7 +65,7 @@ def shortcut_for(work: Workload) -> Shortcut | None:
 
 
 def _shortcuts(work: Workload, length: int) -> Iterator[Shortcut]:
-    """Those that notice a lost end come first: a largest value is the same however often a block repeats."""
+    """Each shortcut that holds. Those that notice a lost end come first, which a repeated block does not."""
     short = _SHORTEST + length % _STEP
     forward = work._replace(backward=False)
     first, second = (in_float64(forward, size, Middle())["output"] for size in (short, short + _STEP))
@@ -86,7 +86,7 @@ def _shortcuts(work: Workload, length: int) -> Iterator[Shortcut]:
             yield Shortcut(short, (length - short) // _STEP, middle, results, repetitions, whole_periods)
 
 
-def _holding(work: Workload, short: int, middle: Middle) -> tuple[Tensors, dict[str, Repetition]]:
+def _holding(work: Workload, short: int, middle: Middle) -> tuple[dict[str, Any], dict[str, Repetition]]:
     """The short call's results that predict those of a call one step longer."""
     try:
         first, second = (in_float64(work, size, middle) for size in (short, short + _STEP))

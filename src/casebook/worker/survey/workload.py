@@ -36,8 +36,6 @@ _LAYOUTS = {
 }
 DISTINCT_VALUES = 1531
 
-Tensors = dict  # tensors by name: the output, or each input's gradient
-
 
 class Input(NamedTuple):
     name: str
@@ -82,7 +80,7 @@ class Workload(NamedTuple):
         return [math.prod(self.sizes.get(factor) or int(factor) for factor in dim) for dim in factors]
 
     def input_lines(self, middle: Middle | None) -> list[str]:
-        """Without a `middle`, every value is drawn. The lines need `load`, and the axis's length under its name."""
+        """Lines that make the inputs, given `load` and the axis's length. Without a `middle`, every value is drawn."""
         tables = [tensor for tensor in self.tensors if tensor.is_float and len(tensor.dims) > 1]
         lines = [f"torch.default_generator.manual_seed({self.seed})"]
         for tensor in self.tensors:
@@ -96,7 +94,7 @@ class Workload(NamedTuple):
         return lines
 
     def signal_line(self, output_shape: list[int], middle: Middle | None) -> str:
-        """The gradient that comes back to `output`."""
+        """The line that makes the gradient which comes back to `output`."""
         dim, fill = (middle.signal_dim, middle.signal_fill) if middle else (None, None)
         made = f"load(torch.randn({_block_shape(output_shape, dim, fill)}))"
         made = _lengthened(made, dim, f"output.shape[{dim}]", fill)
@@ -190,7 +188,7 @@ class Attempt:
         with own_work():
             self._run(self._work.signal_line(list(self._scope["output"].shape), self._middle))
 
-    def backward(self) -> Tensors:
+    def backward(self) -> dict[str, Any]:
         import torch
 
         names = self._work.results
@@ -211,7 +209,7 @@ def _compiled(lines: str) -> Any:
 
 def in_float64(
     work: Workload, length: int, middle: Middle | None, nudge: Callable[[Any], Any] = lambda values: values
-) -> Tensors:
+) -> dict[str, Any]:
     attempt = Attempt(work, length, middle, "cpu", lambda values: nudge(values.double()))
     with own_work():
         output = attempt.forward()

@@ -17,12 +17,7 @@ from typing import Any, Callable
 
 import torch
 
-from casebook.worker.torch_internals import (
-    AOT_PACKAGES,
-    TORCH_FOLDER,
-    TORCHSCRIPT_TYPES,
-    is_method_of_cpp_class,
-)
+from casebook.worker.torch_internals import AOT_PACKAGES, TORCH_FOLDER, TORCHSCRIPT_TYPES, is_method_of_cpp_class
 from casebook.worker.watch.hooks import after_import, intercepted, why_not_compile
 from casebook.worker.watch.messages import UncheckedOperator
 from casebook.worker.watch.places import is_installed
@@ -57,13 +52,13 @@ class BlindSpots:
             self._notice(torch, "compile", lambda *_: "torch.compile", reason, counted=False)
 
     def is_in_forked_child(self) -> bool:
-        """To be asked for each operator."""
+        """Whether this is a forked child. If so, note that one has run an operator."""
         if self._is_child:
             self._child_ran[0] = 1
         return self._is_child
 
     def found(self) -> list[UncheckedOperator]:
-        """To be asked every so often, since a child process shows only while it lives."""
+        """The unseen work so far. Ask often, since a child process shows only while it lives."""
         if self._child_ran[0]:
             self._calls["forked processes, such as a data loader's workers", "they ran operators of their own"] += 0
         if _has_child_with_torch():
@@ -77,7 +72,7 @@ class BlindSpots:
             self._notice(model, "__call__", lambda *_: "a model compiled by AOTInductor", _UNSEEN)
 
     def _notice(self, holder: Any, method: str, name: Callable[..., str], reason: str, counted: bool = True) -> None:
-        """Each call is listed under what `name` makes of its arguments, unless that is empty."""
+        """List each call of a method under what `name` makes of its arguments, unless that is empty."""
         if not (original := getattr(holder, method, None)):
             return
 
@@ -112,7 +107,7 @@ def _extension(_: Any, spec: Any) -> str:
 
 
 def _own_library(_: Any, path: Any, *rest: Any) -> str:
-    """One that the user's own code loads, which may be handed a tensor's address."""
+    """The name of a library that the user's own code loads, which may be handed a tensor's address."""
     return f"the library {os.path.basename(path)}" if _is_called_by_user() and os.path.isfile(path) else ""
 
 

@@ -7,7 +7,6 @@ All ranks must choose the same calls without a word to each other, so the choice
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import datetime
 import functools
 import threading
@@ -17,7 +16,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from casebook.worker.oracle.call import is_capturing
+from casebook.worker.oracle.call import is_capturing, memory_of
 from casebook.worker.oracle.collectives import Collective, Sender, compare
 from casebook.worker.oracle.judgement import NOT_FINITE, Judgement, Uncheckable, judgement
 from casebook.worker.oracle.reference import require_plain
@@ -41,7 +40,7 @@ class _Exchange(NamedTuple):
 
 
 class _Postponed(threading.local):
-    """Inside a replaced function, which may spoil a result after the operator has returned."""
+    """The checks that wait for a replaced function, which may spoil a result after the operator has returned."""
 
     checks: list[Callable[[], Any]] | None = None
 
@@ -112,7 +111,7 @@ class CollectiveChecker:
             for place, chunk in enumerate(collective.sent()):
                 for start in _stretches(chunk):
                     keys.append(_key(exchange, Sender(collective.rank, place), start))
-                    store.set(keys[-1], _as_bytes(chunk[start : start + _STRETCH]))
+                    store.set(keys[-1], memory_of(chunk[start : start + _STRETCH].cpu().contiguous()))
         store.add(f"{exchange.ticket}/read", 0)  # it returns only once the store has taken in all before it
         return exchange
 
@@ -136,7 +135,7 @@ class CollectiveChecker:
             self._sampler.blame(group.name, {"fault": verdict, "collective": _described(exchange.collective)})
 
     def _verdict(self, group: Group, exchange: _Exchange, store: Any) -> Judgement | None:
-        """None if all is right."""
+        """The judgement on what this rank received, or None if all is right."""
         wrong = total = 0
         example = ""
         for chunk, sources in exchange.collective.received():
@@ -184,14 +183,8 @@ def _key(exchange: _Exchange, source: Sender, start: int) -> str:
     return f"{exchange.ticket}/{source.rank}/{source.chunk}/{start}"
 
 
-def _as_bytes(values: Any) -> bytes:
-    """The stack may lack NumPy."""
-    on_host = values.cpu().contiguous()
-    return ctypes.string_at(on_host.data_ptr(), on_host.numel() * on_host.element_size())
-
-
 def _wait_for(boxed: Any, collective: Collective) -> None:
-    """Not for ever: the other ranks may be waiting for something that this one was to do first."""
+    """Wait for a collective, but not for ever: the other ranks may be waiting for this one."""
     work = torch.distributed.Work.unbox(boxed)
     if work is None:  # it runs on the script's own stream
         return

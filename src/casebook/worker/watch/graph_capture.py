@@ -32,7 +32,7 @@ def obstacle_in(module: Any) -> str:
 
 
 def copy_of(module: Any) -> Any:
-    """It has its own nodes, and shares whatever tensors the graph holds."""
+    """A copy of a graph with its own nodes, which shares whatever tensors the graph holds."""
     copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     for name, part in list(copied.named_children()):
         if isinstance(part, torch.fx.GraphModule):
@@ -43,7 +43,7 @@ def copy_of(module: Any) -> Any:
 
 
 def take_held_tensors_as_inputs(module: Any) -> list[Any]:
-    """A graph may hold tensors, as an optimiser's holds its state. Returns them, in the order of the new inputs."""
+    """Make inputs of the tensors that a graph holds, as an optimiser's does. Returns them in order."""
     graph = module.graph
     held: list[tuple[Any, Any]] = []
     first_step = next(node for node in graph.nodes if node.op != "placeholder")
@@ -108,7 +108,7 @@ def compile_options(backend: Any, module: Any) -> dict[str, str]:
 
 
 def as_python(module: Any, options: dict[str, str], modes: GradModes, backward: bool, places: Places) -> Graph:
-    """Its variables are named for their operators, since the user's names are not to be shared."""
+    """Write a graph as Python. Variables are named for their operators, so that no name of the user's is shared."""
     graph = _renamed(module.graph)
     parts = [line for name, part in module.named_children() for line in _as_function(name, part)]
     working = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
@@ -142,7 +142,7 @@ def _renamed(graph: Any) -> Any:
 
 
 def _statements(graph: Any) -> list[str]:
-    """One for each node but the inputs, without the clauses that free variables."""
+    """A statement for each node but the inputs, without the clauses that free variables."""
     lines = graph.python_code("self").src.partition("def forward(")[2].splitlines()[1:]
     statements = [
         "; ".join(part for part in line.strip().split(";  ") if not part.endswith(" = None")) for line in lines

@@ -46,7 +46,7 @@ def watch_graph(sampler: Sampler, folder: str, module: Any, backend: Any, compil
 
 
 class _WatchedGraph:
-    """Where the script's own call cannot be repeated, as with dropout, a *twin* that can is compiled beside it."""
+    """Runs and checks one graph. If its call cannot be repeated, as with dropout, a *twin* that can is checked."""
 
     def __init__(self, sampler: Sampler, folder: str, module: Any, backend: Any, compile: Callable[[Any], Any]) -> None:
         self._sampler, self._folder, self._operators = sampler, folder, operators_in(module)
@@ -108,7 +108,7 @@ class _WatchedGraph:
             self._await_backward(call, result)
 
     def _await_backward(self, call: GraphCall, result: Any) -> None:
-        """Only a backward pass that the script runs is judged, on the gradients that it was given, once it is over."""
+        """Have the script's backward pass judged once it is over, on the gradients that it was given."""
         sampler, place = self._sampler, self._sampler.places.here()
         cotangents: dict[int, Any] = {}
 
@@ -135,7 +135,7 @@ class _WatchedGraph:
                 value.register_hook(functools.partial(receive, index))
 
     def _is_right(self, group: Group, call: GraphCall, outputs: Outputs | None = None) -> bool:
-        """Without `outputs`, the compiled code is run again."""
+        """Judge one call, and report a fault. Without `outputs`, the compiled code is run again."""
         if self._held and not outputs:
             raise Uncheckable("it holds tensors of the script's, so it cannot be run again on copies")
         try:

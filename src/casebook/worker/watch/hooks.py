@@ -19,7 +19,7 @@ GraphWrapper = Callable[[Any, Any, Callable[[Any], Any]], Callable[..., Any]]
 
 
 def follow_threads(enter: Callable[[], Any]) -> None:
-    """Each thread that starts from now on runs inside the context manager that `enter` gives."""
+    """Run each thread that starts from now on inside the context manager that `enter` gives."""
     run = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def run_followed(thread: threading.Thread) -> None:
@@ -39,7 +39,7 @@ def why_not_compile() -> str:
 
 
 def wrap_compiled_graphs(mode: DispatchMode, wrap: GraphWrapper) -> None:
-    """However the script asks for it, and with whatever backend, each graph passes through one method of Dynamo."""
+    """Pass each graph that the script compiles through `wrap`, or turn compiling off where it cannot be followed."""
     if why_not_compile():
         os.environ["TORCHDYNAMO_DISABLE"] = os.environ["TORCH_COMPILE_DISABLE"] = "1"
         return

@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypedDict
 
 from casebook.worker.errors import ErrorKind
-from casebook.worker.oracle.judgement import (
-    Cause,
-    Judgement,
-)
+from casebook.worker.oracle.judgement import Cause, Judgement
 from casebook.worker.replay.graph import Graph, Line
 from casebook.worker.replay.recipe import Recipe
 
@@ -22,7 +19,7 @@ class Place(TypedDict):
 
 
 class Site(NamedTuple):
-    """The same on every stack. It crosses the link as a list."""
+    """Where in the script a call is made, which is the same on every stack. It crosses the link as a list."""
 
     location: str
     code: str
@@ -56,7 +53,7 @@ class CollectiveCall(TypedDict):
 
 
 class Reading(TypedDict, total=False):
-    """Of all the calls of one operator, at one site, with the same shapes."""
+    """The cost of all the calls of one operator, at one site, with the same shapes."""
 
     site: Site
     op: str
@@ -99,7 +96,7 @@ class OperatorCounts(TypedDict):
 
 
 class Tally(TypedDict, total=False):
-    """These are keys of the hunt's JSON."""
+    """How much of a script was judged. These are keys of the hunt's JSON."""
 
     calls: int
     checked: int

@@ -16,12 +16,7 @@ import torch
 from casebook.worker.oracle.call import Call, is_capturing, tensors_in, wait_for_gpu
 from casebook.worker.oracle.replacements import wrap_replacements
 from casebook.worker.replay.graph import graph_name
-from casebook.worker.torch_internals import (
-    DispatchMode,
-    compiled_functions_behind,
-    entered,
-    is_rehearsal,
-)
+from casebook.worker.torch_internals import DispatchMode, compiled_functions_behind, entered, is_rehearsal
 from casebook.worker.watch.blind_spots import BlindSpots
 from casebook.worker.watch.graph_capture import operators_in
 from casebook.worker.watch.hooks import follow_threads, intercepted, wrap_compiled_graphs
@@ -44,7 +39,7 @@ class _ThreadState(threading.local):
 
 
 class Meter(DispatchMode):
-    """A *step* is a move from one site to another. Stacks that run other operators still take the same steps."""
+    """Measures each call. A *step* is a move from one site to another, which is the same on every stack."""
 
     def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
         super().__init__()
@@ -56,7 +51,7 @@ class Meter(DispatchMode):
         self._backward_passes: WeakSet[type] = WeakSet()
 
     def beneath_script(self) -> Any:
-        """What a replaced function or a compiled graph costs may lie outside its operators, so it is measured whole."""
+        """Start measuring. A replaced function or a compiled graph may work outside operators, so it counts whole."""
         wrap_replacements(self._measured)
         wrap_compiled_graphs(self, self._measured_graph)
         self._blind_spots.look_out()
@@ -134,7 +129,7 @@ class Meter(DispatchMode):
 
 
 class Stopwatch(Meter):
-    """It keeps each call's least time, which other programs on the machine can raise but never lower."""
+    """Keeps each call's least time, which other programs on the machine can raise but never lower."""
 
     _left = float("inf")  # when the last operator returned, in any thread: one that waits for another is not at work
 
@@ -163,7 +158,7 @@ class Stopwatch(Meter):
 
 
 class Gauge(Meter):
-    """Of torch's GPU memory once the script uses a GPU, and else of the process's resident memory."""
+    """Reads torch's GPU memory once the script uses a GPU, and else the process's resident memory."""
 
     def __init__(self, places: Places, most_steps: int | None, stop: Callable[[Readings], None]) -> None:
         super().__init__(places, most_steps, stop)

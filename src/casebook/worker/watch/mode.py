@@ -112,7 +112,7 @@ class WatchMode(DispatchMode):
         return group
 
     def _run_layer(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Inference mode hands over whole layers; their parts are what runs."""
+        """Run a layer that inference mode hands over whole, so that its operators come to this mode."""
         if count_dispatch_modes() > bool(own_emulator()):  # the emulator's mode stands for hardware
             return self._pass_on(self._operators[id(operator)], operator, args, kwargs)
         # A mode runs with views untracked, but matmul picks mm or bmm by whether a weight's view needs gradients.
@@ -120,7 +120,7 @@ class WatchMode(DispatchMode):
             return kernel_of(operator, _OF_OPERATORS)(*args, **kwargs)
 
     def _run_functional_collective(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """It makes room for its result, and calls a plain collective."""
+        """Run a functional collective, so that the plain one inside it comes to this mode."""
         with entered(self):
             return kernel_of(operator, _FOR_ANY_DEVICE)(*args, **kwargs)
 
@@ -145,7 +145,7 @@ class WatchMode(DispatchMode):
 
 
 class _AboveFunctionModes(TorchFunctionMode):
-    """A function mode that start-up code has entered replaces every function at once."""
+    """Has functions judged whole, above a function mode of start-up code, which may replace them all."""
 
     def __init__(self, watched: Callable[[str, Any], Any]) -> None:
         super().__init__()

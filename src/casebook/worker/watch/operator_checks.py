@@ -106,7 +106,7 @@ class OperatorChecker:
 
 
 def _parts(call: Call) -> list[tuple[int | None, Call]]:
-    """An optimiser's operator takes lists of tensors. One tensor of each shape stands for the rest."""
+    """Split an optimiser's call on lists of tensors into one call for each shape."""
     if not call.family.startswith(_PER_TENSOR):
         return [(None, call)]
     first = tensors_in(next(iter(call.arguments.values())))
@@ -116,7 +116,7 @@ def _parts(call: Call) -> list[tuple[int | None, Call]]:
 
 
 def _judged_on_copies(call: Call) -> tuple[Call, Judgement]:
-    """The call once more, on inputs that no other thread can reach."""
+    """Run and judge the call once more, on inputs that no other thread can reach."""
     with unobserved():
         private = call.map(lambda _, tensor: strided_copies([tensor])[0])
         before = before_running(private)

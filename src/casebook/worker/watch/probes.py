@@ -10,18 +10,13 @@ import sys
 from casebook.worker.probe import report
 from casebook.worker.watch.messages import Invocation, Measure, Readings, ScriptEnd, TimeLimits
 from casebook.worker.watch.scratch import capture_output
-from casebook.worker.watch.script import (
-    locate,
-    run_as_main,
-    unpack,
-    watch_here,
-)
+from casebook.worker.watch.script import locate, run_as_main, unpack, watch_here
 
 
 def watch_script(
     folder: str, program: Invocation, files: dict[str, bytes], limits: TimeLimits, device: str
 ) -> ScriptEnd:
-    """`files` are the script and its modules, by their paths from its folder, where this machine does not have them."""
+    """Run a script under the watch. `files` are the script and its modules, if this machine lacks them."""
     if not importlib.util.find_spec("torch"):
         return {"skip": "the stack has no torch"}
     import torch
@@ -40,7 +35,7 @@ def watch_script(
 def measure_script(
     folder: str, program: Invocation, files: dict[str, bytes], measure: Measure, most_steps: int | None, device: str
 ) -> ScriptEnd:
-    """Reports its `Readings` once, as the script ends or is stopped."""
+    """Run a script under a meter, and report its `Readings` as it ends or is stopped."""
     import torch
 
     from casebook.worker.watch.meters import Gauge, Stopwatch

@@ -5,12 +5,9 @@ A rank has no link to the book. It writes its notes in a folder of its own, and 
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import faulthandler
 import glob
 import os
-import signal
 import sys
 import time
 import traceback
@@ -18,12 +15,11 @@ from typing import IO
 
 from casebook.worker.link import wire
 from casebook.worker.link.bootstrap import line_running
+from casebook.worker.link.supervisor import die_with_parent
 from casebook.worker.probe import report
 from casebook.worker.watch.messages import Invocation, Note, ScriptEnd, TimeLimits
 from casebook.worker.watch.scratch import capture_output, folder_of_rank, furnish
 from casebook.worker.watch.script import Tell, heartbeat, one_at_a_time, watch_here
-
-_PR_SET_PDEATHSIG = 1
 
 
 def launch(folder: str, program: Invocation, limits: TimeLimits) -> ScriptEnd:
@@ -82,8 +78,10 @@ class _Relay:
 
 
 def watch_rank(folder: str, program: Invocation, launcher: int) -> None:
-    """The whole life of a rank's process."""
-    _die_with(launcher)
+    """Run one rank's script under the watch, write its notes to a file, and end the process."""
+    die_with_parent()  # torchrun gives each rank a session of its own, which the end of the worker would not reach
+    if os.name == "posix":
+        os.kill(launcher, 0)  # raises if it has gone already
     rank = int(os.environ["RANK"])
     del sys.path[0]  # the scratch folder
     folder = furnish(folder_of_rank(folder, rank))
@@ -98,11 +96,3 @@ def watch_rank(folder: str, program: Invocation, launcher: int) -> None:
 
 def _write(notes: IO[bytes], note: Note) -> None:
     notes.write(wire.dumps(note) + b"\n")
-
-
-def _die_with(launcher: int) -> None:
-    """torchrun gives each rank a session of its own, which the end of the worker would not reach."""
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if os.name == "posix":
-        os.kill(launcher, 0)  # raises if it has gone already

@@ -79,7 +79,7 @@ class Group:
 
 
 class Checker(Protocol):
-    """Either step may raise Uncheckable."""
+    """Judges one kind of call, in two steps. Either may raise Uncheckable."""
 
     def prepare(self, group: Group, args: Any, kwargs: Any) -> Any:
         """Before the call. Returns what `check` needs, or nothing if there is to be no check."""
@@ -96,7 +96,7 @@ class _ThreadState(threading.local):
 
 
 class Sampler:
-    """`running[0]` holds the number of the group of call that is running, negated once it has returned."""
+    """Runs each call, and checks those that are due. `running[0]` is the running group, negated once it returns."""
 
     def __init__(self, places: Places, running: Any, tell: Callable[[Note], None]) -> None:
         self._running, self.tell = running, tell
@@ -215,7 +215,7 @@ class Sampler:
         return result
 
     def attempt(self, group: Group, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Nothing that goes wrong in a check may reach the script."""
+        """Run one step of a check. Whatever it raises becomes the group's cause, and never reaches the script."""
         started = time.monotonic()
         self.thread.paused, self._running[1] = True, group.number
         self.emulator.enter()
@@ -283,7 +283,7 @@ class Sampler:
 
 
 def _outline(values: Any) -> tuple[Any, ...]:
-    """What picks a kernel. Real numbers are left out, as a learning rate differs at each step."""
+    """What of these arguments picks a kernel. Real numbers are left out, as a learning rate differs at each step."""
     parts: list[Any] = []
     for value in values:
         if isinstance(value, _Tensor):
@@ -296,7 +296,7 @@ def _outline(values: Any) -> tuple[Any, ...]:
 
 
 def _waited_for(function: Any) -> Any:
-    """So that a fault on the GPU surfaces inside the call that caused it."""
+    """`function`, followed by a wait, so that a fault on the GPU surfaces inside the call that caused it."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)

@@ -45,7 +45,7 @@ def unpack(program: Invocation, files: dict[str, bytes], folder: str) -> Invocat
 
 
 def locate(program: Invocation) -> Script:
-    """Also sets the search path."""
+    """Find the script's file, and put its folder first on the search path."""
     module = program["module"]
     folder = program["folder"] if module else os.path.dirname(os.path.realpath(program["script"]))
     sys.path.insert(0, folder)
@@ -55,7 +55,7 @@ def locate(program: Invocation) -> Script:
 
 
 def _file_of(module: str) -> str:
-    """Without importing its packages, whose code is yet to be watched."""
+    """Find a module's file without importing its packages, whose code is yet to be watched."""
     first, *rest = module.split(".")
     spec = importlib.util.find_spec(first)
     for name in rest:
@@ -113,7 +113,7 @@ def _explain(error: BaseException, script: Script) -> ScriptEnd:
 
 
 def _finish(main: Any) -> None:
-    """What Python does as it ends, so that the script's threads finish and its open files are flushed."""
+    """Do what Python does as it ends, so that the script's threads finish and its open files are flushed."""
     getattr(threading, "_shutdown", lambda: None)()
     atexit._run_exitfuncs()
     vars(main).clear()
@@ -124,7 +124,7 @@ def _finish(main: Any) -> None:
 
 
 def watch_here(folder: str, program: Invocation, limits: TimeLimits | None, send: Tell) -> ScriptEnd:
-    """Without `limits`, another process keeps the time."""
+    """Run the script in this process, under the watch. Without `limits`, another process keeps the time."""
     from casebook.worker.watch.mode import WatchMode
     from casebook.worker.watch.places import Places
 
