@@ -66,3 +66,40 @@ def test_an_error_that_surfaces_at_a_later_wait(hunt, python_with):
     [fault] = done.found["faults"]
     assert (done.returncode, fault["kind"]) == (1, "error")
     assert (fault["op"], fault["location"]) == ("torch.cuda.synchronize", "script.py:6")
+
+
+@pytest.mark.slow
+def test_a_caught_error_of_a_compiled_graph(hunt):
+    script = """
+    import contextlib, torch
+    def backend(graph, inputs):
+        def launch(*args):
+            raise RuntimeError("Triton Error [HIP]:  Code: 1, Messsage: invalid argument")
+        return launch
+    with contextlib.suppress(RuntimeError):
+        torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(3))
+    """
+    done = hunt(script)
+    assert (done.returncode, [(it["op"], it["kind"]) for it in done.found["faults"]]) == (
+        1,
+        [("torch.compile(sin, add)", "error")],
+    )
+
+
+@pytest.mark.slow
+def test_a_caught_error_of_a_collective(hunt, python_with, tmp_path):
+    stand_in = """
+    import torch.distributed
+    def wait(*_):
+        raise RuntimeError("NCCL error in: NCCLUtils.cpp:92, unhandled cuda error")
+    torch.distributed.Work.wait = wait
+    """
+    script = f"""
+    import contextlib, torch, torch.distributed as dist
+    dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1)
+    with contextlib.suppress(RuntimeError):
+        dist.all_reduce(torch.ones(3))
+    """
+    done = hunt(script, python=python_with(stand_in))
+    [fault] = done.found["faults"]
+    assert (done.returncode, fault["op"], fault["location"]) == (1, "torch.distributed.Work.wait", "script.py:4")

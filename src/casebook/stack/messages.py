@@ -17,7 +17,7 @@ class LinkOptions(TypedDict):
     as_found: bool
 
 
-class Call(TypedDict):
+class ProbeCall(TypedDict):
     source: str
     name: str  # of the function in that source
     arguments: dict[str, Any]
@@ -25,8 +25,8 @@ class Call(TypedDict):
 
 
 class Request(TypedDict):
-    probe: Call
-    faults: list[Call]  # planted at the start of the worker
+    probe: ProbeCall
+    faults: list[ProbeCall]  # planted at the start of the worker
     fresh: bool
     timeout: float
     owner: NotRequired[str]  # a worker serves one owner only

@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, Self, TypedDict
 from casebook.problems import CasebookError
 from casebook.stack.activity import Activity
 from casebook.stack.link import LOST_LINK, Link, LinkError, StackCrashed
-from casebook.stack.messages import Call, Reply, Request, Status
+from casebook.stack.messages import ProbeCall, Reply, Request, Status
 from casebook.stack.probe_source import source_of
 from casebook.stack.relay import BorrowedLink
 from casebook.worker.errors import FAULTY_KINDS, ErrorKind
@@ -91,7 +91,7 @@ class Stack:
     ) -> None:
         self.device, self.timeout, self.evidence = device, timeout, evidence
         self._link = link or Link(python, list(preload), environment or {}, fork)
-        self._faults: list[Call] = []
+        self._faults: list[ProbeCall] = []
         self.patience = EMULATOR_PATIENCE if evidence == "emulated" else 1
         self._on_outcome = on_outcome
         self._withheld = ""
@@ -149,7 +149,7 @@ class Stack:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, function: Probe, arguments: dict[str, Any]) -> Call:
+    def _call(self, function: Probe, arguments: dict[str, Any]) -> ProbeCall:
         plain = {name: value.value if isinstance(value, Outcome) else value for name, value in arguments.items()}
         return {"source": source_of(function), "name": function.__name__, "arguments": plain, "device": self.device}
 

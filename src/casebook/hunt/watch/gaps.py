@@ -9,7 +9,7 @@ from casebook.faults.known import affects
 from casebook.faults.ledger import Entry
 from casebook.hunt.watch.listener import UnjudgedCall, Watched
 from casebook.runs.records import StackFacts
-from casebook.worker.oracle.judgement import Cause
+from casebook.worker.oracle.judgement import UnjudgedCause
 from casebook.worker.replay.recipe import Recipe
 from casebook.worker.watch.messages import Tally
 
@@ -25,7 +25,7 @@ class UntestedCase:
     dtype: str
     shapes: list[list[int]]
     location: str | None
-    cause: Cause
+    cause: UnjudgedCause
 
     def describe(self) -> str:
         call = f"{self.op} in {self.dtype}" + (f" at {self.location}" if self.location else "")

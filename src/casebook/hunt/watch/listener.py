@@ -7,7 +7,7 @@ from casebook.hunt.watch.alarm import Alarm, FaultKind
 from casebook.stack import Outcome
 from casebook.terminal import progress
 from casebook.worker.errors import spell_death
-from casebook.worker.oracle.judgement import Cause
+from casebook.worker.oracle.judgement import UnjudgedCause
 from casebook.worker.replay.recipe import Recipe
 from casebook.worker.watch.messages import Note, Place, Tally, TimeLimits
 from casebook.worker.watch.scratch import FinalState
@@ -24,7 +24,7 @@ def _no_calls() -> Tally:
 class UnjudgedCall:
     recipe: Recipe
     place: Place
-    cause: Cause
+    cause: UnjudgedCause
 
 
 @dataclass

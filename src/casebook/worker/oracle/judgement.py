@@ -11,7 +11,7 @@ SecondOpinionKind = Literal["decomposition", "finite differences", "definition"]
 FAULTS = ("wrong result", "lost precision")
 NOT_FINITE = 1e30  # as a ratio
 # Why a call has no verdict, or only part of one.
-Cause = Literal[
+UnjudgedCause = Literal[
     "random",
     "no one answer",
     "no reference",
@@ -25,7 +25,14 @@ Cause = Literal[
     "check failed",
 ]
 # A call with any other cause could have been judged.
-BEYOND_JUDGING: tuple[Cause, ...] = ("random", "no one answer", "no reference", "raised", "on the CPU", "out of sight")
+BEYOND_JUDGING: tuple[UnjudgedCause, ...] = (
+    "random",
+    "no one answer",
+    "no reference",
+    "raised",
+    "on the CPU",
+    "out of sight",
+)
 
 
 class Judgement(TypedDict, total=False):
@@ -74,7 +81,7 @@ class GradModes(TypedDict):
 class Uncheckable(Exception):
     """Says why a call cannot be judged."""
 
-    def __init__(self, reason: str, cause: Cause = "no reference") -> None:
+    def __init__(self, reason: str, cause: UnjudgedCause = "no reference") -> None:
         super().__init__(reason)
         self.cause = cause
 

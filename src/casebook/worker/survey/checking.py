@@ -10,7 +10,7 @@ from casebook.worker.emulators import is_unsupported, own_emulator
 from casebook.worker.errors import FAULTY_KINDS, classify_exception, spell_error
 from casebook.worker.probe import report
 from casebook.worker.survey.shortcut import shortcut_for
-from casebook.worker.survey.workload import PERIOD, Attempt, Workload, in_float64, own_work
+from casebook.worker.survey.workload import PERIOD, Workload, WorkloadRun, in_float64, own_work
 
 
 def check_call(
@@ -106,10 +106,10 @@ def operators_beneath(call: str, inputs: str, sizes: dict[str, int], dtype: str,
             return operator(*args, **(kwargs or {}))
 
     work = Workload(call, inputs, sizes, "", dtype, "plain", backward, 0)
-    attempt = Attempt(work, 0, None, device, lambda values: values.to(device))
+    run = WorkloadRun(work, 0, None, device, lambda values: values.to(device))
     if backward:
-        attempt.forward()
-        attempt.make_signal()
+        run.forward()
+        run.make_signal()
     with Noting():
-        attempt.backward() if backward else attempt.forward()
+        run.backward() if backward else run.forward()
     return {"operators": sorted(seen)}

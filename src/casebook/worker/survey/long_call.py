@@ -14,7 +14,7 @@ from casebook.worker.oracle.call import Outputs, wait_for_gpu
 from casebook.worker.oracle.judgement import judgement
 from casebook.worker.oracle.rounding import rounding_for, size_of, squared_responses
 from casebook.worker.survey.shortcut import Repetition, Shortcut
-from casebook.worker.survey.workload import Attempt, Workload, in_float64, own_work
+from casebook.worker.survey.workload import Workload, WorkloadRun, in_float64, own_work
 
 _SHOWN = 48
 _ROOM_OF_A_SOLVER = 8  # from here on, every value may carry the rounding of the largest
@@ -49,24 +49,24 @@ def run_long_call(
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(memory / total, 1.0) or 1.0, device)
-    attempt = Attempt(work, work.sizes.get(work.axis, 0), shortcut.middle, device, lambda values: values.to(device))
+    run = WorkloadRun(work, work.sizes.get(work.axis, 0), shortcut.middle, device, lambda values: values.to(device))
     try:
         wait_for_gpu()
         report(shortcut.describe())  # what dies from here on is the operator's doing
         started = time.perf_counter()
         if work.backward:
-            report({"output_shape": list(attempt.forward().shape)})
-            attempt.make_signal()
+            report({"output_shape": list(run.forward().shape)})
+            run.make_signal()
         if on_a_card:  # the results get this memory, where the last probe's right answer may still lie
             with own_work():
                 dtype, shapes = getattr(torch, work.dtype), map(shortcut.long_shape, shortcut.results)
                 held = [torch.full(shape, UNWRITTEN, dtype=dtype, device=device) for shape in shapes]
             held.clear()
-        results = attempt.backward() if work.backward else {"output": attempt.forward()}
+        results = run.backward() if work.backward else {"output": run.forward()}
         wait_for_gpu()
         return results, time.perf_counter() - started
     finally:
-        attempt.close()
+        run.close()
 
 
 def judge_long_call(work: Workload, shortcut: Shortcut, bounds: Outputs, results: Outputs, pictures: bool) -> Any:

@@ -163,7 +163,7 @@ def own_work() -> Any:
     return contextlib.nullcontext() if own_emulator() else hidden_from_modes()
 
 
-class Attempt:
+class WorkloadRun:
     """One run of a workload at one length. Its inputs exist once it is made."""
 
     def __init__(
@@ -210,10 +210,10 @@ def _compiled(lines: str) -> Any:
 def in_float64(
     work: Workload, length: int, middle: Middle | None, nudge: Callable[[Any], Any] = lambda values: values
 ) -> dict[str, Any]:
-    attempt = Attempt(work, length, middle, "cpu", lambda values: nudge(values.double()))
+    run = WorkloadRun(work, length, middle, "cpu", lambda values: nudge(values.double()))
     with own_work():
-        output = attempt.forward()
+        output = run.forward()
         if not work.backward:
             return {"output": output}
-        attempt.make_signal()
-        return attempt.backward()
+        run.make_signal()
+        return run.backward()

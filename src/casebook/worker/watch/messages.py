@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypedDict
 
 from casebook.worker.errors import ErrorKind
-from casebook.worker.oracle.judgement import Cause, Judgement
+from casebook.worker.oracle.judgement import Judgement, UnjudgedCause
 from casebook.worker.replay.graph import Graph, Line
 from casebook.worker.replay.recipe import Recipe
 
@@ -76,7 +76,7 @@ class Readings(TypedDict, total=False):
 
 class UncheckedOperator(TypedDict):
     op: str
-    cause: Cause
+    cause: UnjudgedCause
     reason: str
     calls: int  # zero if they were not counted
     opaque: bool  # it is no single operator, so it may stand for any amount of work
@@ -144,7 +144,7 @@ class Note(TypedDict, total=False):
     saved: str | None
     # Progress:
     tally: Tally
-    unjudged: list[tuple[int, Cause]]  # at the end, the groups of which no call has a verdict
+    unjudged: list[tuple[int, UnjudgedCause]]  # at the end, the groups of which no call has a verdict
     output: str
     read: int  # how many bytes of output have been passed on
     stopped: Literal["after a fault", "timed out"]

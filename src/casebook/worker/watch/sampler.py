@@ -13,7 +13,7 @@ import torch
 
 from casebook.worker.emulators import own_emulator, take_activity
 from casebook.worker.oracle.call import is_capturing
-from casebook.worker.oracle.judgement import BEYOND_JUDGING, Cause, Uncheckable
+from casebook.worker.oracle.judgement import BEYOND_JUDGING, Uncheckable, UnjudgedCause
 from casebook.worker.oracle.reference import RANDOM
 from casebook.worker.replay.settings import Settings
 from casebook.worker.watch.error_reports import ErrorReporter, wait_for_stream
@@ -70,7 +70,7 @@ class Group:
         self.due: float = 0  # the count of calls at which to look at it again
         self.seconds = 0.0
         self.told = False  # whether the book knows of it
-        self.cause: Cause | None = None  # why it cannot be checked
+        self.cause: UnjudgedCause | None = None  # why it cannot be checked
         self.reason = ""  # the same in words
         self.caveat = ""  # what its checks leave out
 
@@ -247,7 +247,7 @@ class Sampler:
 
     def tally(self) -> Tally:
         groups = list(self._groups.values())
-        unchecked: Counter[tuple[str, Cause, str]] = Counter()
+        unchecked: Counter[tuple[str, UnjudgedCause, str]] = Counter()
         for group in groups:
             if group.caveat or not group.checked:
                 unchecked[(group.name, *self._gap_in(group))] += group.calls
@@ -268,10 +268,10 @@ class Sampler:
             tally["operators"], tally["lacks"] = self.emulator.operators(), list(self.emulator.lacks)
         return tally
 
-    def unjudged(self) -> list[tuple[int, Cause]]:
+    def unjudged(self) -> list[tuple[int, UnjudgedCause]]:
         return [(group.number, self._gap_in(group)[0]) for group in list(self._groups.values()) if not group.checked]
 
-    def _gap_in(self, group: Group) -> tuple[Cause, str]:
+    def _gap_in(self, group: Group) -> tuple[UnjudgedCause, str]:
         """What a group's verdicts leave out, or why it has none."""
         if group.checked:
             return "in part", group.caveat

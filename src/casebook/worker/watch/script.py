@@ -27,7 +27,7 @@ _BEAT_SECONDS = 0.25
 Tell = Callable[[Note], None]
 
 
-class Script(NamedTuple):
+class MainScript(NamedTuple):
     path: str  # empty for a module that cannot be found
     folder: str  # the first on its search path, from which its files are named
     module: str | None
@@ -44,14 +44,14 @@ def unpack(program: Invocation, files: dict[str, bytes], folder: str) -> Invocat
     return {**program, "script": paths[0], "folder": folder} if files else program
 
 
-def locate(program: Invocation) -> Script:
+def locate(program: Invocation) -> MainScript:
     """Find the script's file, and put its folder first on the search path."""
     module = program["module"]
     folder = program["folder"] if module else os.path.dirname(os.path.realpath(program["script"]))
     sys.path.insert(0, folder)
     if module:
-        return Script(_file_of(module), folder, module, program["arguments"])
-    return Script(program["script"], os.path.dirname(program["script"]), None, program["arguments"])
+        return MainScript(_file_of(module), folder, module, program["arguments"])
+    return MainScript(program["script"], os.path.dirname(program["script"]), None, program["arguments"])
 
 
 def _file_of(module: str) -> str:
@@ -66,7 +66,7 @@ def _file_of(module: str) -> str:
     return (spec and spec.origin) or ""
 
 
-def run_as_main(script: Script) -> tuple[ScriptEnd, BaseException | None]:
+def run_as_main(script: MainScript) -> tuple[ScriptEnd, BaseException | None]:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = [script.path, *script.arguments]
     process = os.getpid()
@@ -86,7 +86,7 @@ def run_as_main(script: Script) -> tuple[ScriptEnd, BaseException | None]:
     return ending, raised
 
 
-def _execute(script: Script, main: Any) -> None:
+def _execute(script: MainScript, main: Any) -> None:
     if script.module:
         if not script.path:
             raise ModuleNotFoundError(f"No module named {script.module!r} that can be run")
@@ -99,7 +99,7 @@ def _execute(script: Script, main: Any) -> None:
     exec(compile(source, script.path, "exec", dont_inherit=True), vars(main))
 
 
-def _explain(error: BaseException, script: Script) -> ScriptEnd:
+def _explain(error: BaseException, script: MainScript) -> ScriptEnd:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("casebook.")
     ]
