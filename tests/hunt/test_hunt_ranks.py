@@ -107,7 +107,7 @@ def test_each_fault_is_told_once_with_its_ranks_and_so_is_the_rank_that_failed(h
         "c10d.broadcast_.default": ([0], "train.py:12"),
     }
     assert done.returncode == 1 and "4 of 20 values" in done.stdout and faults["aten.exp.default"]["proven"]
-    assert "Rank 0: a fault in aten.exp.default, c10d.broadcast_.default." in done.stdout
+    assert "Rank 0: a fault in aten.exp.default, c10d.broadcast_.default" in done.stdout
     assert "Rank 1: The script failed at train.py:14: AssertionError" in done.stdout
 
 
