@@ -157,7 +157,7 @@ def test_a_build_does_not_replace_a_folder_of_other_things(casebook, tmp_path):
     assert (tmp_path / "thesis.txt").exists()
 
 
-def test_a_cell_has_the_newest_run_of_each_stack_and_controls_stay_apart(make_run, tmp_path):
+def test_a_cell_keeps_a_cards_fault_and_controls_stay_apart(make_run, tmp_path):
     case = find_case("mlp-large-batch")
     make_run(tmp_path, {case.name: "reproduced"}, rocm="6.0.0")
     make_run(tmp_path, {case.name: "clean"}, rocm="6.0.0")
@@ -166,7 +166,7 @@ def test_a_cell_has_the_newest_run_of_each_stack_and_controls_stay_apart(make_ru
     make_run(tmp_path, {case.name: "clean"}, vendor="nvidia", rocm=None)
     evidence = Tables([case], load_runs([tmp_path])[0])
     cells = [(row.rocm, row.cells[case.name].verdict, row.cells[case.name].stale) for row in evidence.measured]
-    assert cells == [("10.0.0", "reproduced", True), ("6.0.0", "clean", False)]
+    assert cells == [("10.0.0", "reproduced", True), ("6.0.0", "reproduced", False)]
     assert len(evidence.controls) == 1
 
 
