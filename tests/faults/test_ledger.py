@@ -168,7 +168,7 @@ def test_a_hunt_with_a_spoilt_step_gives_no_all_clear(spoilt, share, mishap):
 @given(shares, mishaps)
 def test_an_upgrade_with_a_spoilt_step_is_not_cleared(spoilt, share, mishap):
     def command():
-        return check_upgrade(Path("script.py"), [], sys.executable, sys.executable, "cpu", 60, False).ledger
+        return check_upgrade(Path("script.py"), [], sys.executable, sys.executable, "cpu", 60, False, []).ledger
 
     ledger, call = spoilt(command, share, mishap)
     kinds = {"time": {"slower"}, "memory": {"memory"}}.get(call["arguments"].get("measure"), {"wrong", "crash"})

@@ -71,9 +71,9 @@ class ChapterDisplay:
     def diagram(
         self,
         caption: str,
-        *steps: diagrams.Step,
-        right: Sequence[diagrams.Step] = (),
-        wrong: Sequence[diagrams.Step] = (),
+        *steps: diagrams.DiagramStep,
+        right: Sequence[diagrams.DiagramStep] = (),
+        wrong: Sequence[diagrams.DiagramStep] = (),
         lead: bool = False,
     ) -> None:
         """Draw a cause: `steps` in order, and then the `right` way beside the `wrong` one."""

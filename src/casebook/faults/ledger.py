@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
-State = Literal["passed", "failed", "unchecked", "does not apply"]
+EntryState = Literal["passed", "failed", "unchecked", "does not apply"]
 ExitStatus = Literal[0, 1, 2, 130]
 
 
@@ -14,12 +14,12 @@ class Entry:
 
     subject: str  # a case, an operator or a kind of regression
     name: str
-    state: State = "unchecked"
+    state: EntryState = "unchecked"
     reason: str = "it was never reached"
     # Whether it bears on the exit status. An accepted fault does not, nor does a minor check that was skipped.
     counts: bool = True
 
-    def settled(self, state: State, reason: str, counts: bool = True) -> Self:
+    def settled(self, state: EntryState, reason: str, counts: bool = True) -> Self:
         return replace(self, state=state, reason=reason, counts=counts)
 
 
@@ -28,10 +28,10 @@ class Ledger:
     entries: list[Entry]
     interrupted: bool = False
 
-    def counting(self, state: State) -> list[Entry]:
+    def counting(self, state: EntryState) -> list[Entry]:
         return [entry for entry in self.entries if entry.state == state and entry.counts]
 
-    def excused(self, state: State) -> list[Entry]:
+    def excused(self, state: EntryState) -> list[Entry]:
         return [entry for entry in self.entries if entry.state == state and not entry.counts]
 
     @property

@@ -9,7 +9,7 @@ from matplotlib.patches import FancyBboxPatch, Rectangle
 
 from casebook.figures.style import BAD, GOOD, UNKNOWN, tint
 
-Step = str | tuple[str, Sequence[str]]  # a sentence, or a sentence over a row of cells
+DiagramStep = str | tuple[str, Sequence[str]]  # a sentence, or a sentence over a row of cells
 
 # In inches.
 _PAGE, _WHOLE, _HALF = 8.0, 6.6, 3.8
@@ -17,7 +17,7 @@ _LINE, _CELLS, _PADDING, _GAP = 0.23, 0.44, 0.11, 0.3
 _LETTER = 0.098
 
 
-def draw_cause(steps: Sequence[Step], right: Sequence[Step], wrong: Sequence[Step]) -> Figure:
+def draw_cause(steps: Sequence[DiagramStep], right: Sequence[DiagramStep], wrong: Sequence[DiagramStep]) -> Figure:
     if not (steps or right or wrong):
         raise ValueError("A diagram needs at least one step.")
     figure = Figure(dpi=110)
@@ -41,10 +41,10 @@ def draw_cause(steps: Sequence[Step], right: Sequence[Step], wrong: Sequence[Ste
     return figure
 
 
-def describe_cause(steps: Sequence[Step], right: Sequence[Step], wrong: Sequence[Step]) -> str:
+def describe_cause(steps: Sequence[DiagramStep], right: Sequence[DiagramStep], wrong: Sequence[DiagramStep]) -> str:
     """The same in words, for a reader who cannot see it."""
 
-    def told(lane: Sequence[Step]) -> str:
+    def told(lane: Sequence[DiagramStep]) -> str:
         parts = map(_parts, lane)
         return " ".join(text.rstrip(".") + (f": {', '.join(cells)}." if cells else ".") for text, cells in parts)
 
@@ -52,25 +52,31 @@ def describe_cause(steps: Sequence[Step], right: Sequence[Step], wrong: Sequence
     return " ".join(f"{name} {told(lane)}" for name, lane in lanes.items() if lane)
 
 
-def _parts(step: Step) -> tuple[str, Sequence[str]]:
+def _parts(step: DiagramStep) -> tuple[str, Sequence[str]]:
     return (step, ()) if isinstance(step, str) else step
 
 
-def _marked(lane: Sequence[Step], mark: str) -> list[Step]:
+def _marked(lane: Sequence[DiagramStep], mark: str) -> list[DiagramStep]:
     """With a mark on its last step, so that nothing rests on colour alone."""
     return [*lane[:-1], *((f"{mark} {text}", cells) for text, cells in map(_parts, lane[-1:]))]
 
 
-def _lines(step: Step, width: float) -> list[str]:
+def _lines(step: DiagramStep, width: float) -> list[str]:
     return textwrap.wrap(_parts(step)[0], int((width - 2 * _PADDING) / _LETTER), break_on_hyphens=False)
 
 
-def _height(step: Step, width: float) -> float:
+def _height(step: DiagramStep, width: float) -> float:
     return _LINE * len(_lines(step, width)) + 2 * _PADDING + (_CELLS + _PADDING / 2 if _parts(step)[1] else 0)
 
 
 def _draw_step(
-    panel: Any, step: Step, after: tuple[float, float] | None, centre: float, width: float, height: float, colour: str
+    panel: Any,
+    step: DiagramStep,
+    after: tuple[float, float] | None,
+    centre: float,
+    width: float,
+    height: float,
+    colour: str,
 ) -> tuple[float, float]:
     """Returns the middle of its lower side, where the next arrow starts."""
     top, left, cells = after[1] + _GAP if after else _PADDING, centre - width / 2, _parts(step)[1]

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import junitparser
 
-from casebook.faults.ledger import Entry, Ledger, State
+from casebook.faults.ledger import Entry, EntryState, Ledger
 from casebook.privacy import scrub
 from casebook.problems import CasebookError
 from casebook.terminal import plain
 
 # By an entry's state, and whether it bears on the exit status. In the order of the Markdown's rows.
-_RESULTS: dict[tuple[State, bool], str] = {
+_RESULTS: dict[tuple[EntryState, bool], str] = {
     ("failed", True): "regressed",
     ("unchecked", True): "undecided",
     ("failed", False): "known fault",

@@ -2,25 +2,17 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from casebook.cases import all_cases
-from casebook.gate import costs
+from casebook.faults.ledger import Entry
+from casebook.gate import costs, regressions
+from casebook.gate.acceptances import Acceptance
 from casebook.gate.changes import hardware_gap
 from casebook.gate.costs import Round
-from casebook.gate.regressions import (
-    Regression,
-    RegressionKind,
-    UpgradeCheck,
-    from_alarm,
-    from_ending,
-    from_first_calls,
-    from_memory,
-    from_slowdown,
-    megabytes,
-)
+from casebook.gate.regressions import Regression, RegressionKind, megabytes
+from casebook.gate.upgrade_result import Measured, UpgradeResult
 from casebook.hunt.result import entry_for
 from casebook.hunt.stages import confirmed, first_trace
 from casebook.hunt.watch.alarm import Alarm
@@ -29,171 +21,181 @@ from casebook.hunt.watch.listener import Watched
 from casebook.hunt.watch.script import read_script
 from casebook.hunt.watch.session import ScriptStopped, Session, script_stack
 from casebook.problems import CasebookError
-from casebook.runs.records import StackFacts
 from casebook.stack.link import StackCrashed
 from casebook.terminal import progress
 from casebook.worker.watch.messages import Measure, Readings
 
-_COSTS: tuple[RegressionKind, ...] = ("slower", "memory")
-
-
-@dataclass(frozen=True)
-class _Side:
-    facts: StackFacts
-    session: Session
-
-
-@contextlib.contextmanager
-def _opened(python: str, device: str, script: Path, source: bytes) -> Iterator[_Side]:
-    # Every optimiser imports torch._dynamo, which would cost each of the many runs seconds.
-    with (
-        script_stack(python, device, "torch._dynamo") as (stack, facts),
-        contextlib.closing(Session(stack, script, source, io.StringIO())) as session,
-    ):
-        yield _Side(facts, session)
-
 
 def check_upgrade(
-    script: Path, arguments: list[str], old: str, new: str, device: str, seconds: float, allow_differences: bool
-) -> UpgradeCheck:
+    script: Path,
+    arguments: list[str],
+    old: str,
+    new: str,
+    device: str,
+    seconds: float,
+    allow_differences: bool,
+    acceptances: list[Acceptance],
+) -> UpgradeResult:
     """`old` and `new` are the commands that start each stack's Python."""
     source = read_script(script)
-    with contextlib.ExitStack() as sides:
-        before = sides.enter_context(_opened(old, device, script, source))
+    with contextlib.ExitStack() as opened:
+
+        def start(python: str) -> Session:
+            # Every optimiser imports torch._dynamo, which would cost each of the many runs seconds.
+            stack, facts = opened.enter_context(script_stack(python, device, "torch._dynamo"))
+            return opened.enter_context(contextlib.closing(Session(stack, facts, script, source, io.StringIO())))
+
+        before = start(old)
         try:
-            after = sides.enter_context(_opened(new, device, script, source))
+            after = start(new)
         except StackCrashed as error:
-            found = UpgradeCheck(before.facts, None, [Regression("crash", str(error))])
-            found.leave_unchecked(("wrong", *_COSTS), "The script never started.")
-            return found
+            return UpgradeResult(before.facts, None, [Measured([Regression("crash", str(error))])], acceptances)
         progress(f"Old: {before.facts.label}\nNew: {after.facts.label}")
         if (gap := hardware_gap(before.facts, after.facts)) and not allow_differences:
             raise CasebookError(f"{gap}, so this is no upgrade; --allow-differences compares them anyway.")
-        return _Trial(before, after, arguments, seconds, allow_differences).run()
+        return UpgradeResult(
+            before.facts, after.facts, _Pair(before, after, arguments, seconds).measure(allow_differences), acceptances
+        )
 
 
-class _Trial:
-    def __init__(self, old: _Side, new: _Side, arguments: list[str], seconds: float, allow_differences: bool) -> None:
-        self._old, self._new, self._arguments, self._seconds = old, new, arguments, seconds
-        self._allow_differences = allow_differences
-        self._steps: int | None = None  # where every run stops, once the first has been stopped
-        self._found = UpgradeCheck(old.facts, new.facts)
+@dataclass
+class _Pair:
+    """The script on both stacks."""
 
-    def run(self) -> UpgradeCheck:
-        failure = None
-        if self._old.facts.emulator or self._new.facts.emulator:
-            self._found.leave_unchecked(_COSTS, "Time and memory: an emulator's are no card's.")
+    old: Session
+    new: Session
+    arguments: list[str]
+    seconds: float
+    steps: int | None = None  # where every run stops, once the first has been stopped
+
+    def measure(self, allow_differences: bool) -> list[Measured]:
+        parts, stopped = [], None
+        if self.old.facts.emulator or self.new.facts.emulator:
+            parts.append(Measured(entries=_costs_unchecked("an emulator's are no card's", counts=False)))
         else:
             try:
-                self._compare_time()  # first, while a library's caches on disk may still be cold
-                self._compare_memory()
-            except ScriptStopped as stopped:
-                failure = stopped
-                self._found.leave_unchecked(
-                    _COSTS, "Time and memory: the script did not run to its end on the new stack."
-                )
-        self._compare_values(failure)
-        return self._found
+                parts.append(self._time(allow_differences))  # first, while a library's caches on disk may be cold
+                parts.append(self._memory())
+            except ScriptStopped as error:
+                stopped = error
+                parts.append(Measured(entries=_costs_unchecked("the script did not run to its end on the new stack")))
+        return [self._values(stopped), *parts]
 
     def _round(self, measure: Measure, new_first: bool = False) -> Round:
-        def on_new() -> Readings:
-            return self._new.session.measure(measure, self._arguments, self._seconds, self._steps)
+        def on(side: Session) -> Readings:
+            return side.measure(measure, self.arguments, self.seconds, self.steps)
 
-        new = on_new() if new_first else None
+        new = on(self.new) if new_first else None
         try:
-            old = self._old.session.measure(measure, self._arguments, self._seconds, self._steps)
+            old = on(self.old)
         except ScriptStopped as stopped:
             raise CasebookError(_no_baseline(str(stopped))) from None
         if old["stopped"]:
-            self._steps = old["steps"]
-        elif self._steps is None:
-            self._steps = 2**62  # the new stack must get as far, however slow it is
-        return Round(old, new or on_new())
+            self.steps = old["steps"]
+        elif self.steps is None:
+            self.steps = 2**62  # the new stack must get as far, however slow it is
+        return Round(old, new or on(self.new))
 
-    def _compare_time(self) -> None:
-        found, rounds = self._found, list[Round]()
+    def _time(self, allow_differences: bool) -> Measured:
+        rounds: list[Round] = []
         while costs.needs_another(rounds):
             progress(f"Timing, round {len(rounds) + 1}")
             rounds.append(self._round("time", new_first=len(rounds) % 2 == 1))
-        if rounds[0].old["gpu"] and not rounds[0].new["gpu"] and not self._allow_differences:
-            found.leave_unchecked(
-                ("slower",), "The script uses the GPU on the old stack, and not on the new one.", counts=True
-            )
-        if rounds[0].old["stopped"]:
-            found.leave_unchecked(
-                _COSTS, "Time and memory late in the script: it was stopped once it only repeated itself."
-            )
-        for reason in dict.fromkeys([*rounds[0].old["unmeasured"], *rounds[0].new["unmeasured"]]):
-            found.leave_unchecked(("slower",), reason)
-        found.rounds, found.first_calls = len(rounds), costs.first_calls(rounds[:1])
-        found.seconds = costs.whole_seconds([it.old for it in rounds]), costs.whole_seconds([it.new for it in rounds])
+        first, slower = rounds[0], []
+        old, new = costs.whole_seconds([it.old for it in rounds]), costs.whole_seconds([it.new for it in rounds])
+        entries = [
+            _passed("slower", f"Time in warm calls: {old:.3g} s, then {new:.3g} s; the best of {len(rounds)} rounds.")
+        ]
+        for reason in dict.fromkeys([*first.old["unmeasured"], *first.new["unmeasured"]]):
+            entries.append(Entry("slower", "work outside operators", reason=reason, counts=False))
+        if first.old["gpu"] and not first.new["gpu"] and not allow_differences:
+            entries.append(Entry("slower", "the GPU", reason="The script uses the GPU on the old stack alone."))
+        if first.old["stopped"]:
+            entries += _costs_unchecked("the script was stopped once it only repeated itself", counts=False)
         for slowdown in costs.slowdowns(rounds):
-            regression = from_slowdown(slowdown, len(rounds))
+            found = regressions.from_slowdown(slowdown, len(rounds))
             if slowdown.verdict == "slower":
-                found.regressions.append(regression)
+                slower.append(found)
             else:
-                found.leave_unchecked(
-                    ("slower",),
-                    f"The timings are too noisy to clear {regression.op}: {regression.summary}",
-                    counts=True,
+                entries.append(
+                    Entry(
+                        "slower", found.where, reason=f"The timings are too noisy to clear {found.op}: {found.summary}"
+                    )
                 )
-        found.regressions += from_first_calls(costs.first_calls(rounds))
-        old, new = found.seconds
-        found.passes["slower"] = f"Time in warm calls: {old:.3g} s, then {new:.3g} s; the best of {len(rounds)} rounds."
+        first_calls = [
+            {"op": it.op, "layer": it.site.layer, "location": it.site.location, "old": it.old, "new": it.new}
+            for it in costs.first_calls([first])
+        ]
+        figures = {"rounds": len(rounds), "seconds": (old, new), "first_calls": first_calls}
+        return Measured(slower + regressions.from_first_calls(costs.first_calls(rounds)), entries, figures=figures)
 
-    def _compare_memory(self) -> None:
+    def _memory(self) -> Measured:
         progress("Measuring memory")
-        measured = self._round("memory")
+        measured, larger = self._round("memory"), []
         if not ("peak" in measured.old and "peak" in measured.new) or measured.old["gpu"] != measured.new["gpu"]:
-            self._found.leave_unchecked(
-                ("memory",), "Memory: it is read only on a GPU that both stacks use, or on Linux."
-            )
-            return
-        if measured.new["gpu"]:
-            self._found.leave_unchecked(("memory",), "The host's memory: only the GPU's was read.")
+            reason = "Memory: it is read only on a GPU that both stacks use, or on Linux."
+            return Measured(entries=[Entry("memory", "the peak", reason=reason, counts=False)])
         if costs.is_larger(measured) and costs.is_larger(measured := self._round("memory")):
-            self._found.regressions.append(from_memory(measured, costs.memory_culprit(measured)))
-        self._found.peak_bytes = measured.old["peak"], measured.new["peak"]
-        self._found.passes["memory"] = f"Peak memory: {', then '.join(map(megabytes, self._found.peak_bytes))}."
+            larger.append(regressions.from_memory(measured, costs.memory_culprit(measured)))
+        peaks = measured.old["peak"], measured.new["peak"]
+        entries = [_passed("memory", f"Peak memory: {', then '.join(map(megabytes, peaks))}.")]
+        if measured.new["gpu"]:
+            entries.append(
+                Entry("memory", "the host's", reason="The host's memory: only the GPU's was read.", counts=False)
+            )
+        return Measured(larger, entries, figures={"peak_bytes": peaks})
 
-    def _watch(self, side: _Side, name: str) -> Watched:
-        progress(f"Checking values on the {name} stack")
-        return side.session.run(self._arguments, self._seconds, seconds_after_fault=self._seconds)
-
-    def _compare_values(self, failure: ScriptStopped | None) -> None:
-        found, new = self._found, self._watch(self._new, "new")
-        ended_badly = new.ending in ("failed", "died") or failure is not None
-        old = self._watch(self._old, "old") if new.alarms or ended_badly else Watched()
-        if "interrupted" in (old.ending, new.ending):
+    def _watch(self, side: Session) -> Watched:
+        progress(f"Checking values on the {'new' if side is self.new else 'old'} stack")
+        watched = side.run(self.arguments, self.seconds, seconds_after_fault=self.seconds)
+        if watched.ending == "interrupted":
             raise KeyboardInterrupt
+        return watched
+
+    def _values(self, stopped: ScriptStopped | None) -> Measured:
+        """`stopped` is how the script failed on the new stack while it was measured, if it did."""
+        new, facts = self._watch(self.new), self.new.facts
+        ended_badly = new.ending in ("failed", "died") or stopped is not None
+        old = self._watch(self.old) if new.alarms or ended_badly else Watched()
         if old.ending in ("failed", "died", "lost"):
             raise CasebookError(_no_baseline(old.account))
-        known, fresh = {_identity(alarm) for alarm in old.alarms}, []
+        gaps = gaps_in(new, untested_cases(new.unjudged, all_cases(), facts), facts)
+        entries = [replace(gap, subject="wrong", name=f"{gap.subject}: {gap.name}") for gap in gaps]
+        known, fresh, on_both = {_identity(alarm) for alarm in old.alarms}, list[Regression](), list[Regression]()
         for alarm in new.alarms:
-            trace = first_trace(alarm, self._new.session.stack)
-            trace = trace if trace.stands else confirmed(trace, self._new.session)
-            if not trace.stands:
-                found.leave_unchecked((from_alarm(alarm).kind,), entry_for(trace).reason, counts=True)
-            elif _identity(alarm) in known:
-                found.on_both.append(from_alarm(alarm))
-                found.leave_unchecked(("wrong",), f"{alarm.name}, after its first fault, which both stacks have.")
+            found, trace = regressions.from_alarm(alarm), first_trace(alarm, self.new.stack)
+            if trace.stands or (trace := confirmed(trace, self.new)).stands:
+                (on_both if _identity(alarm) in known else fresh).append(found)
             else:
-                fresh.append(from_alarm(alarm))
+                entries.append(replace(entry_for(trace), subject=found.kind, name=found.where))
         # On an emulator, a script may end badly for want of something in the emulator itself.
-        if ended_badly and not self._new.facts.emulator and not any(it.kind == "crash" for it in fresh):
-            fresh.append(from_ending(new, failure))
-        found.regressions[:0] = fresh
-        for gap in gaps_in(new, untested_cases(new.unjudged, all_cases(), self._new.facts), self._new.facts):
-            counts = gap.counts and not (ended_badly and fresh)  # a crash is reason enough
-            found.leave_unchecked(("wrong",), gap.reason, counts)
+        if ended_badly and not facts.emulator and not any(it.kind == "crash" for it in fresh):
+            fresh.append(regressions.from_ending(new, stopped))
         if names := ", ".join(dict.fromkeys(name.split(".")[1] for name in new.tally.get("same_kernel", []))):
-            found.leave_unchecked(("wrong",), f"A slip that a CPU kernel shares with its float64 form: {names}.")
-        if new.tally["checked"]:
-            found.passes["wrong"] = f"Values: {coverage(new.tally)}."
-        if new.ending == "finished" and not ended_badly:
-            found.passes["crash"] = "It did not crash."
-        else:
-            found.leave_unchecked(("crash",), new.account, counts=not fresh)
+            reason = f"A slip that a CPU kernel shares with its float64 form: {names}."
+            entries.append(Entry("wrong", "the references", reason=reason, counts=False))
+        for it in on_both:
+            reason = f"{it.op}, after its first fault, which both stacks have."
+            entries.append(Entry("wrong", f"{it.where}, later on", reason=reason, counts=False))
+        entries += [_passed("wrong", f"Values: {coverage(new.tally)}.")] * bool(new.tally["checked"])
+        is_sound = new.ending == "finished" and not stopped
+        entries.append(
+            _passed("crash", "It did not crash.")
+            if is_sound
+            else Entry("crash", "the script", reason=str(stopped or new.account))
+        )
+        return Measured(fresh, entries, on_both)
+
+
+def _passed(kind: RegressionKind, measurement: str) -> Entry:
+    return Entry(kind, "the script", "passed", measurement)
+
+
+def _costs_unchecked(why: str, counts: bool = True) -> list[Entry]:
+    return [
+        Entry(kind, "the whole script", reason=f"Time and memory: {why}.", counts=counts)
+        for kind in ("slower", "memory")
+    ]
 
 
 def _identity(alarm: Alarm) -> tuple[str, bool]:

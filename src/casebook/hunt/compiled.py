@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from casebook.hunt.experiments import Experiment
-from casebook.hunt.trace import Script, Trace
+from casebook.hunt.trace import Reproduction, Trace
 from casebook.stack import Stack
 from casebook.terminal import progress
 from casebook.worker.replay.graph import Graph, NarrowedGraph, compile_line, function_lines, random_input_lines
@@ -73,7 +73,7 @@ def narrowed(trace: Trace, stack: Stack) -> Trace:
         alarm, name=recipe["name"], summary=judgement["summary"], recipe=recipe, judgement=judgement, graph=graph
     )
     alarm = replace(alarm, place=_place_of(graph, alarm.place))
-    script = Script(_functions(found), found.get("tensors"))
+    script = Reproduction(_functions(found), found.get("tensors"))
     return replace(trace, alarm=alarm, remarks=remarks, experiments=experiments, script=script)
 
 

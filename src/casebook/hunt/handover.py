@@ -9,7 +9,7 @@ from typing import Any
 from casebook.faults.drafts import Draft, write_chapter
 from casebook.faults.fault import Fault
 from casebook.hunt.recipes import FLOATS, spell_sizes
-from casebook.hunt.trace import Script, Trace
+from casebook.hunt.trace import Reproduction, Trace
 from casebook.privacy import scrub
 from casebook.runs.records import StackFacts
 from casebook.worker.replay.recipe import Recipe, Variation, input_lines, return_line, setting_lines
@@ -28,7 +28,7 @@ def suspect({parameters}, device, layout="", cast="", setting=""):
     return check_operator("{name}", make_inputs, seed, tries={tries}, layout=layout, cast=cast{inference})"""
 
 
-def fault_of(trace: Trace, script: Script, stack: StackFacts) -> Fault:
+def fault_of(trace: Trace, script: Reproduction, stack: StackFacts) -> Fault:
     alarm, recipe = trace.alarm, trace.alarm.recipe
     assert recipe
     title = alarm.headline
@@ -59,7 +59,7 @@ def fault_of(trace: Trace, script: Script, stack: StackFacts) -> Fault:
     )
 
 
-def hand_over(trace: Trace, script: Script, stack: StackFacts, out: Path, taken: set[str]) -> dict[str, str]:
+def hand_over(trace: Trace, script: Reproduction, stack: StackFacts, out: Path, taken: set[str]) -> dict[str, str]:
     """Writes the files in place of the trace's earlier ones, and gives their paths. No chapter gets a `taken` name."""
     recipe = trace.alarm.recipe
     assert recipe

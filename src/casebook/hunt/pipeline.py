@@ -46,7 +46,7 @@ def hunt(command: Command, chosen: NamedStack, out: Path | None, seconds: float 
     with script_stack(python, device) as (stack, facts):
         seconds = seconds or _SCRIPT_SECONDS * stack.patience
         progress(f"Watching {command.name} on {facts.label}, for up to {seconds:g} s.")
-        with contextlib.closing(Session(stack, script, source, echo, launch)) as session:
+        with contextlib.closing(Session(stack, facts, script, source, echo, launch)) as session:
             watched = session.run(command.arguments, seconds)
             traces = [first_trace(alarm, stack) for alarm in watched.alarms]
             untested = untested_cases(watched.unjudged, cases, facts)
@@ -74,7 +74,7 @@ def _follow_up(hunt: Hunt, session: Session, cases: list[Case], out: Path) -> It
     traces, index = [written(trace, trace) for trace in hunt.traces], 0
     yield replace(hunt, traces=traces[:])
     while index < len(traces):
-        for trace in itertools.chain([traces[index]], stages(traces[index], session, hunt.stack, cases)):
+        for trace in itertools.chain([traces[index]], stages(traces[index], session, cases)):
             merged = ((place, it) for place in range(index) if (it := folded(traces[place], trace)))
             if found := next(merged, None):
                 withdraw(traces.pop(index))

@@ -14,7 +14,7 @@ from casebook.hunt.handover import fault_of
 from casebook.hunt.replay import Replay
 from casebook.hunt.reproducer import forms, plain_form
 from casebook.hunt.shrinker import SEARCH_SECONDS, shrink
-from casebook.hunt.trace import Script, Trace
+from casebook.hunt.trace import Reproduction, Trace
 from casebook.hunt.watch.alarm import Alarm
 from casebook.hunt.watch.session import Session
 from casebook.runs.records import StackFacts
@@ -40,7 +40,7 @@ def first_trace(alarm: Alarm, stack: Stack) -> Trace:
     if not alarm.recipe and not alarm.graph:
         remarks = [_SURFACED] * (alarm.kind == "error")
         return replace(trace, remarks=[*remarks, "This call cannot be replayed alone, so there is no reproducer."])
-    return trace if alarm.graph else replace(trace, script=Script(plain_form(trace)))
+    return trace if alarm.graph else replace(trace, script=Reproduction(plain_form(trace)))
 
 
 def confirmed(trace: Trace, session: Session) -> Trace:
@@ -57,11 +57,12 @@ def confirmed(trace: Trace, session: Session) -> Trace:
     replay = replay.calibrated(alone)
     remarks = [f"On the same inputs it comes and goes, as a race does: {replay.rate}."] if replay.rate else []
     trace = replace(trace, ruling=replay.ruling(alone), replay=replay, failure=alone, remarks=remarks)
-    return replace(trace, script=Script(plain_form(trace)))
+    return replace(trace, script=Reproduction(plain_form(trace)))
 
 
-def stages(trace: Trace, session: Session, facts: StackFacts, cases: list[Case]) -> Iterator[Trace]:
+def stages(trace: Trace, session: Session, cases: list[Case]) -> Iterator[Trace]:
     """The trace after each stage, so that an interrupted hunt keeps the last."""
+    facts = session.facts
     if trace.alarm.graph:
         trace = narrowed(trace, session.stack)
         yield replace(trace, script=trace.script and _proved(trace, trace.script, session.stack, facts))
@@ -73,7 +74,7 @@ def stages(trace: Trace, session: Session, facts: StackFacts, cases: list[Case])
         trace = replace(trace, shrunk=shrunk, remarks=[*trace.remarks, *[remark] * shrunk.is_cut_short])
         if trace.alarm.kind == "lost precision" and not shrunk.is_gradual:
             trace = replace(trace, alarm=replace(trace.alarm, kind="wrong result"))
-        yield (trace := _with_known_case(replace(trace, script=Script(plain_form(trace))), facts, cases))
+        yield (trace := _with_known_case(replace(trace, script=Reproduction(plain_form(trace))), facts, cases))
 
         experiments, is_cut_short = run_experiments(replay, shrunk, facts.vendor)
         remark = f"The search for workarounds was stopped after {SEARCH_SECONDS:g} s."
@@ -90,19 +91,19 @@ def _with_known_case(trace: Trace, facts: StackFacts, cases: list[Case]) -> Trac
     return replace(trace, known_case=known_case(cases, facts, operators, dtype, edges, error=trace.alarm.said))
 
 
-def _best_script(trace: Trace, stack: Stack, facts: StackFacts) -> Script:
+def _best_script(trace: Trace, stack: Stack, facts: StackFacts) -> Reproduction:
     """The first form that fails as it should, or else the plainest."""
     alarm, tensors, tried = trace.alarm, None, []
     if alarm.values == "saved" and trace.failure:
         tensors = stack.probe(cut_saved_inputs, recipe=alarm.recipe, sizes=trace.sizes, saved=alarm.saved).value
     for functions in forms(trace, uses_saved=bool(tensors)):
-        tried.append(_proved(trace, Script(functions, tensors), stack, facts))
+        tried.append(_proved(trace, Reproduction(functions, tensors), stack, facts))
         if tried[-1].proof:
             return tried[-1]
     return tried[0]
 
 
-def _proved(trace: Trace, script: Script, stack: Stack, facts: StackFacts) -> Script:
+def _proved(trace: Trace, script: Reproduction, stack: Stack, facts: StackFacts) -> Reproduction:
     assert trace.alarm.recipe
     outcome = prove(
         stack,

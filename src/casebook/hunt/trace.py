@@ -15,7 +15,7 @@ from casebook.worker.oracle.judgement import Judgement
 
 
 @dataclass(frozen=True)
-class Script:
+class Reproduction:
     """The functions of a reproducer, with what they need and what they showed."""
 
     functions: str
@@ -31,7 +31,7 @@ class Trace:
     failure: Outcome | None = None  # the call made alone, if it failed there
     shrunk: Shrunk | None = None
     experiments: Sequence[Experiment] = ()
-    script: Script | None = None
+    script: Reproduction | None = None
     known_case: KnownCase | None = None
     remarks: Sequence[str] = ()
     also: Sequence[Alarm] = ()  # later alarms that this one explains

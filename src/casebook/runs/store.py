@@ -56,10 +56,6 @@ class Run:
         return [name for name, record in self.cases.items() if record.verdict in open_verdicts]
 
     @property
-    def decided_nothing(self) -> bool:
-        return len(self.undecided) == len(self.cases)
-
-    @property
     def operators(self) -> Operators | None:
         return add_up(finding.operators for finding in self.findings)
 

@@ -106,7 +106,7 @@ class Stack:
         on_report: Callable[[Any], None] | None = None,
         **arguments: Any,
     ) -> Outcome:
-        """Call `function(**arguments)` in a worker. With `fresh`, that worker runs nothing else."""
+        """ProbeCall `function(**arguments)` in a worker. With `fresh`, that worker runs nothing else."""
 
         def again() -> Outcome:
             return self.probe(function, fresh=True, timeout=timeout, on_report=on_report, **arguments)

@@ -205,7 +205,9 @@ class Survey:
             too_large = Outcome("skipped", evidence=self._stack.evidence)
             outcomes[length, width] = self._probe(cell, sizes=sizes).judged if fits else too_large
         found = Map({cell.axis: lengths, other: widths}, outcomes, has_failed)
-        self._case.show_map(found, f"the {cell.check.split()[1]} pass of `{cell.operator.call}`, in {cell.dtype}")
+        self._case.show_map(
+            found, f"the {'backward' if cell.backward else 'forward'} pass of `{cell.operator.call}`, in {cell.dtype}"
+        )
 
     def _to_map(self) -> tuple[Cell, list[int]] | None:
         cells = {(cell.check, cell.name): (cell, answer) for tried in self._tried.values() for cell, answer in tried}

@@ -31,7 +31,6 @@ def command(
         raise CasebookError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
     acceptances = read_acceptances(accept)
     require_writable(markdown, junit)
-    found = check_upgrade(script, arguments or [], old, new, device, timeout, allow_differences)
-    found.accept(acceptances)
+    found = check_upgrade(script, arguments or [], old, new, device, timeout, allow_differences, acceptances)
     found.as_report().write(markdown, junit)
     finish(found.ledger, found.as_json() if as_json else None, lambda: print(plain(found.as_text())), "regression")

@@ -45,8 +45,11 @@ def script_stack(python: str | None, device: str, *preload: str) -> Iterator[tup
 class Session:
     """The script's run, and the scratch folder on the stack's machine that lasts until the hunt is over."""
 
-    def __init__(self, stack: Stack, script: Path, source: bytes, echo: TextIO, launch: Launch = _AS_A_SCRIPT) -> None:
-        self.stack, self._script, self._echo, self._launch = stack, script.absolute(), echo, launch
+    def __init__(
+        self, stack: Stack, facts: StackFacts, script: Path, source: bytes, echo: TextIO, launch: Launch = _AS_A_SCRIPT
+    ) -> None:
+        self.stack, self.facts = stack, facts
+        self._script, self._echo, self._launch = script.absolute(), echo, launch
         opened = stack.probe(open_session, script=str(self._script), digest=hashlib.sha256(source).hexdigest())
         if not opened.ok:
             raise CasebookError(f"The stack cannot make a scratch folder: {opened.reason}")
