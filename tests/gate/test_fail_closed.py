@@ -59,6 +59,20 @@ def test_bisect_cannot_clear_a_newest_stack_that_it_did_not_reach(casebook, proj
     assert (done.returncode, json.loads(done.stdout)["undecided"]) == (2, ["r2"])
 
 
+@pytest.mark.parametrize(
+    ("out_of_reach", "edge", "status", "on_both"), [("too few rows", 500, 2, None), ("", 50, 0, [True])]
+)
+def test_bisect_says_what_both_ends_have_in_common(
+    casebook, project, quick_python, out_of_reach, edge, status, on_both
+):
+    notebook = project / "notebooks/one.py"
+    notebook.write_text(notebook.read_text().replace('"torch")))', f'"torch")), out_of_reach={out_of_reach!r})'))
+    stacks(project, quick_python(EDGE=edge), quick_python(EDGE=edge))
+    done = casebook("bisect", "one", "--json", cwd=project)
+    changes = [change["on_both"] for change in json.loads(done.stdout)["changes"]] if done.stdout else None
+    assert (done.returncode, changes) == (status, on_both)
+
+
 @pytest.mark.slow
 def test_bisect_reuses_stored_results_and_never_overwrites_them(casebook, project, quick_python):
     stacks(project, quick_python(), quick_python(EDGE=50))

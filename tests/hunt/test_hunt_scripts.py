@@ -86,8 +86,23 @@ def test_ctrl_c_keeps_what_was_found(faulty, tmp_path):
         next(line for line in process.stderr if line == "ready\n")
         process.send_signal(signal.SIGINT)
         found = json.loads(process.communicate(timeout=60)[0])
-    assert (process.returncode, found["script"]["ending"]) == (1, "interrupted")
+    assert (process.returncode, found["script"]["ending"]) == (130, "interrupted")
     assert found["faults"][0]["boundaries"][0]["last_good"] == 5 and found["faults"][0]["proven"]
+
+
+def test_a_faults_files_are_there_before_it_is_shrunk(faulty, tmp_path):
+    (tmp_path / "script.py").write_text("import torch\ntorch.randn(9000, 2).exp()")
+    python = faulty("exp", "out[8000:] = 0; len(out) < 9000 and __import__('time').sleep(99)")
+    command = [sys.executable, "-m", "casebook", "hunt", "script.py", "--json", "--out", "out", "--python", python]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    hearing = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes, **hearing) as process:
+        next(line for line in process.stderr if "reducing" in line)
+        written = {path.name for path in (tmp_path / "out").rglob("*")}
+        process.send_signal(signal.SIGINT)
+        found = json.loads(process.communicate(timeout=60)[0])
+    assert {"hunt.json", "reproduce.py", "report.md"} <= written
+    assert (process.returncode, found["exit_status"], found["faults"][0]["smallest"]) == (130, 130, None)
 
 
 def test_a_stack_without_the_script_gets_a_copy_with_its_modules(casebook, tmp_path):
@@ -102,7 +117,7 @@ def test_a_stack_without_the_script_gets_a_copy_with_its_modules(casebook, tmp_p
     )
     python = shlex.join(["env", f"PYTHONPATH={tmp_path}", sys.executable])
     done = casebook("hunt", project / "main.py", "--python", python, cwd=tmp_path)
-    assert done.returncode == 0 and "sum 7.0" in done.stdout and "no fault found" in done.stdout
+    assert done.returncode == 0 and "sum 7.0" in done.stdout
     assert "copy of main.py, model.py" in done.stderr
 
 

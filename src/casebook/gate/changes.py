@@ -118,7 +118,7 @@ def _compare(old: Finding, new: Finding, old_case: CaseRecord, new_case: CaseRec
 
     def change(status: ChangeStatus, detail: str, regression: bool = False) -> Change:
         is_gap = status == "not_compared" and (
-            before is not None or _went_wrong(new) or (old.passed and not new.passed)
+            before is not None or (_went_wrong(new) and new.cause != old.cause) or (old.passed and not new.passed)
         )
         return Change(status, new.case, new.check, detail + note, regression, is_gap, bool(before and after))
 
