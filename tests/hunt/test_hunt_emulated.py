@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from casebook.cases import load_case
 from casebook.hunt.watch.script import libraries_for
 
 STAND_IN = """
@@ -80,7 +81,7 @@ def test_a_fault_with_a_control_counts_and_its_files_say_emulated(hunt_emulated,
     done = hunt_emulated(PRODUCT, "if name == 'mm': out[40:] = 7", "--out", "out")
     assert done.returncode == 1 and "right at 40, fails at 41" in done.stdout and "on the emulator: env" in done.stdout
     assert "No GPU ran this" in (tmp_path / "out/mm-float32/report.md").read_text()
-    assert 'libraries = ["rocblas"]' in (tmp_path / "out/mm-float32/mm-float32.toml").read_text()
+    assert load_case(tmp_path / "out/mm-float32/mm-float32.py").emulator.libraries == ["rocblas"]
 
 
 def test_the_libraries_that_a_script_leads_to_are_fetched_before_its_time_starts(tmp_path):

@@ -181,8 +181,13 @@ def test_each_rule_both_ways(casebook, stand_in, tmp_path):
 @pytest.mark.parametrize(
     ("code", "facts", "status", "words"),
     [
-        ("case.record('x', stack.probe(work))", "", 0, "no fault found"),
-        ("case.record('x', stack.probe(work))", 'beyond_emulators = "it is a race"', 2, "nothing was decided"),
+        ("case.record('x', stack.probe(work))", "", 0, "1 passed, 0 failed, 0 unchecked"),
+        (
+            "case.record('x', stack.probe(work))",
+            'beyond_emulators = "it is a race"',
+            2,
+            "0 passed, 0 failed, 1 unchecked",
+        ),
         ("case.record('x', stack.probe(work)); 1 / 0", "", 2, "ZeroDivisionError"),
     ],
 )

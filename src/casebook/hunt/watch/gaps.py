@@ -68,10 +68,10 @@ def gaps_in(watched: Watched, untested: list[UntestedCase], stack: StackFacts) -
         problems["the emulator can run it"] = (
             f"The emulator lacks {', '.join(lacks)}, so it cannot vouch for this script."
         )
+    problems |= {f"the known case {case.case}": case.describe() for case in untested}
     if watched.ending != "finished":
         problems["it runs to its end"] = watched.account
-    problems |= {f"the known case {case.case}": case.describe() for case in untested}
-    if idle := _why_nothing_was_checked(tally, stack):
+    elif idle := _why_nothing_was_checked(tally, stack):
         problems["its operators are checked"] = idle
     gaps = [Entry("the script", name, reason=reason) for name, reason in problems.items()]
     for row in tally["unchecked"]:
