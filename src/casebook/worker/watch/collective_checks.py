@@ -66,6 +66,7 @@ class CollectiveChecker:
                 check()
             else:
                 group.caveat = _REPLACED
+                group.leave_unjudged(Uncheckable("a replaced function went on to use its result", "in part"))
                 self._postponed.checks.append(check)
         return result
 
