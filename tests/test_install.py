@@ -22,16 +22,18 @@ def test_the_wheel_runs_and_builds_in_an_empty_folder(tmp_path):
 
     (empty := tmp_path / "empty").mkdir()
 
-    def casebook(*arguments):
+    def casebook(*arguments, status=0):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed"), "CASEBOOK_CACHE": str(tmp_path)}
         command = [sys.executable, "-m", "casebook", *arguments]
-        return subprocess.run(command, cwd=empty, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+        done = subprocess.run(command, cwd=empty, env=environment, stdout=subprocess.PIPE, text=True)
+        assert done.returncode == status
+        return done.stdout
 
     assert str(tmp_path / "installed") in casebook("list", "--json")
-    casebook("run", "mlp-large-batch", "-p", "width=8", "-p", "height=8", "--device", "cpu")
+    casebook("run", "mlp-large-batch", "-p", "width=8", "-p", "height=8", "--device", "cpu", status=2)
     casebook("build")
     assert "at 8x8" not in (empty / "_build/html/notebooks/mlp-large-batch.html").read_text()  # it decided less
-    assert ",cpu," in "".join(line for line in (empty / "_build/html/downloads/findings.csv").open() if "8x8" in line)
+    assert next(empty.glob("runs/*")).name in (empty / "_build/html/downloads/findings.csv").read_text()
     assert "figures/" in (empty / "_build/html/notebooks/lstm-large-batch.html").read_text()
     [offered] = empty.glob("_build/html/downloads/*.whl")
     assert f"../../downloads/{offered.name}" in (empty / "_build/html/book/guide/index.html").read_text()

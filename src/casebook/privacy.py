@@ -10,14 +10,14 @@ from casebook.worker.privacy import without_names
 
 SECRET, ADDRESS = "<secret>", "<address>"
 
-# These detectors of detect-secrets miss a secret's end, or take words and versions for secrets.
-_REPLACED = {"ArtifactoryDetector", "BasicAuthDetector", "IPPublicDetector", "NpmDetector", "PrivateKeyDetector"}
+# These detectors of detect-secrets miss a secret's end, are slow, or take words and versions for secrets.
+_REPLACED = [f"{name}Detector" for name in ("Artifactory", "BasicAuth", "IPPublic", "Npm", "OpenAI", "PrivateKey")]
 # What that library lacks, by the prefix that each issuer gives its tokens.
 _TOKENS = [
     r"(?:hf|api_org)_[A-Za-z0-9]{16,}",
-    r"(?:github_pat|wandb_v1|dckr_pat|npm|gsk|r8)_(?=\w*\d)(?=\w*[A-Z])\w{27,}",
-    r"(?<![a-z]{2})(?:sk|nvapi|xai|xapp)-(?=[\w-]*\d)(?=[\w-]*[A-Za-z0-9]{16})[\w-]{20,}",
-    r"AIza[\w-]{35}|ya29\.[\w.-]{20,}|AKCp\w{60,}",
+    r"(?:github_pat|wandb_v1|dckr_pat|npm|gsk|r8)_(?=\w{0,99}\d)(?=\w{0,99}[A-Z])\w{27,}",
+    r"(?<![a-z]{2})(?:sk|nvapi|xai|xapp)-(?=[\w-]{0,99}\d)(?=[\w-]{0,99}[A-Za-z0-9]{16})[\w-]{20,}",
+    r"sk-(?:ant|proj|svcacct|or)-[\w-]{20,}|AIza[\w-]{35}|ya29\.[\w.-]{20,}|AKCp\w{60,}",
     r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*-----|\Z)",
 ]
 _IS = r"""(?:\\?["']\]?)?[ \t]*[=:][ \t]*b?(?P<quote>\\?["'])?"""
@@ -31,21 +31,25 @@ _AFTER_A_LABEL = [
     rf"{_KEYS}{_IS}(?P<value>{_RANDOM_VALUE})",
     r"--[\w-]{0,20}(?:password|secret|token|key) +(?P<value>(?=\S*\d)[^\s<-]\S{5,})",
     rf"authorization{_IS}(?:\w+ )?(?P<value>[\w+/.~-]{{8,}}=*)",
-    rf"\bbearer (?P<value>{_RANDOM_VALUE})",
+    rf"\b(?:bearer|token|token is|api key|api key is) [\"']?(?P<value>(?=\S{{16}}){_RANDOM_VALUE})",
+    rf"(?-i:\b(?!(?:PAD|EOS|BOS|UNK)_)[A-Z_]+_TOKEN){_IS}(?P<value>[\w.-]{{12,}})",
+    r"\bpwd=(?P<value>(?![a-z]:)[^\s/~.<;\"'][^\s;\"']*)",
+    r"(?:\bcurl .{0,200}-u|--user) +(?P<value>[a-z][^\s:]*:[^\s$]\S*)",
+    r"(?<![\w:/<.-])(?P<value>[\w.-]+:[^\s:@/<]{3,100})@(?!sha256:)(?=[\w-]+[.:]\w)",
     r"\bcookie: *(?P<value>[\w-]+=[^\n\"']+)",
     # Whatever stands before a URL's host. A password may hold a slash or an @, but a port is no password.
     r"://(?!git@)(?P<value>[^\s/:]*:(?!\d+[/\"'])[^\s]{1,300}|[^\s/<\"']+)@(?=[\w<\[])",
 ]
 
-_IPV4 = re.compile(r"(?:(?<![\w.])|(?<=\\[nt]))\d{1,3}(?:\.\d{1,3}){3}(?![\w+]|\.\w)")
+_IPV4 = re.compile(r"(?:(?<![a-zA-Z\d.])|(?<=\\[nt]))\d{1,3}(?:\.\d{1,3}){3}(?![a-zA-Z\d+]|\.\d)")
 _IPV6 = re.compile(
     r"(?<![\w:])(?:[23][0-9a-f]{3}(?::[0-9a-f]{1,4}){1,7}|f[c-e][0-9a-f]{2})(?::[0-9a-f:]*[0-9a-f])?(?!\w)", re.I
 )
 _HARDWARE_ADDRESS = re.compile(r"(?<![\w:])[0-9a-f]{2}(?::[0-9a-f]{2}){5}(?![\w:])", re.I)
 _EC2_HOST = re.compile(r"\b(?:ip|ec2)(?:-\d{1,3}){4}\b")
 _BEFORE_A_VERSION = re.compile(
-    r"(?:[=<>~]=|\w-|(?:version|release|driver|firmware|kernel|linux|adrenalin|torch|tensorflow|miopen|rocm|\bv"
-    r"""|\b(?:hip|roc|cu|lib)(?!rl\b|rrent)[a-z\d_-]*)["']?[ :=(]*["']?)\Z""",
+    r"(?:[<>~]=|version|release|driver|firmware|kernel|linux|adrenalin|torch|tensorflow|miopen|rocm|\bv|\bhip|\bcuda|cu1\d"
+    r"""|(?:\blib|(?:hip|roc|cu)(?:blas|dnn|fft|rand|rtc|solver|sparse))[a-z\d-]*)["']?[ :=(_-]*["']?\Z""",
     re.I,
 )
 _VERSION_KEYS = ("packages", "libraries", "rocm", "hip", "driver", "version")
@@ -97,7 +101,7 @@ def _token_patterns() -> list[re.Pattern[str]]:
     detectors = [it for it in known.values() if it.__name__ not in _REPLACED]
     found = [pattern for detector in detectors for pattern in getattr(detector, "denylist", ())]
     # A detector stops once it is sure, which may be before the token's end.
-    whole = [re.compile(rf"(?:{pattern.pattern})[\w-]*(?:\.[\w-]{{20,}})?", pattern.flags) for pattern in found]
+    whole = [re.compile(rf"(?<![A-Za-z]{{8}})(?:{it.pattern})[\w-]*(?:\.[\w-]{{20,}})?", it.flags) for it in found]
     return [*map(re.compile, _TOKENS), *whole]
 
 
@@ -126,16 +130,17 @@ def _without_value(found: re.Match[str]) -> str:
 
 
 def _without_ipv4(found: re.Match[str]) -> str:
-    """Four numbers may be a version, such as 6.4.0.1. The words beside them decide, and failing those the first."""
+    """Four numbers may be a version, such as 6.4.0.1. The words beside them decide, or else how small they are."""
     try:
         address = ipaddress.IPv4Address(found[0])
     except ValueError:
         return found[0]
     before = found.string[max(found.start() - 60, 0) : found.start()].rpartition("\n")[2]
     after = found.string[found.end() : found.end() + 30].partition("\n")[0]
-    has_port = re.match(r":\d", after)
-    is_named_version = not has_port and (_BEFORE_A_VERSION.search(before) or re.match(r"-[a-z\d]", after))
-    is_version = is_named_version or (address.packed[0] < 10 and not _NETWORK.search(before[-40:] + found[0] + after))
+    first, second, *_ = address.packed
+    is_named = _BEFORE_A_VERSION.search(before) and not re.match(r":\d", after)
+    looks_like_one = before.endswith("==") or (first < 10 and second < 30 and len(set(address.packed)) > 1)
+    is_version = first < 40 and (is_named or (looks_like_one and not _NETWORK.search(before[-40:] + found[0] + after)))
     return found[0] if is_version or address.is_loopback or address.is_unspecified else ADDRESS
 
 

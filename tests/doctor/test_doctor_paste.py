@@ -261,6 +261,10 @@ def test_a_description_of_a_gpu_or_finished_work_shows_health(paste):
         ("Device: lost", 2),
         ("Press any key to continue . . .", 2),
         ("got prompt", 2),
+        ("C:\\ComfyUI>pause", 2),
+        ("139", 2),
+        ("loss=0.5 grad=inf", 2),
+        ("max diff: 28682.0", 2),
         ("GGGGGGGGGGGGGGGG", 2),
     ],
 )

@@ -10,20 +10,22 @@ from casebook.doctor.pasted_text import Paste, line_at, without_entities
 # A word in another script, which `Paste` would drop.
 _FOREIGN_WORD = re.compile(r"[^\W\d\x00-\x7f]{2,}")
 _QUOTE_AND_TIME = re.compile(r"[>\s]*(?:\[?\d{4}-\d\d-\d\d[t ][\d:.,]+z?\]? *|\[ *\d+\.\d+\] *)?")
-# Lines that a tool prints as it describes a machine, and the commands that ask for them.
+# Lines that a tool prints as it describes a machine.
 _DESCRIPTION = re.compile(
-    r"[^a-z]*$|\|.*\|$|(?:\S*[$#] |jax\.|torch\.|import |ps \S+> |[a-z]:\\\S*>)\w|(?:bash|text|shell|console|done)$"
+    r"[^a-z\d]*$|\|(?!.*%\|).*\|$|(?:bash|text|shell|console|done)$"
     r"|=+ [\w ]*(?:rocm|info)[\w ]*=+$|(?:agent|pool|isa|device#|[xyz]) +\d[\w()]*$|hsa (?:system attributes|agents)$"
     r"|rock module (?:version \S+ )?is loaded$|wsl environment detected|collecting environment information"
     r"|(?:device|gpu) +(?:node|temp|power|\[model)|\(did, +guid\)|\d+ +.*\d% +\S*\d% *$|gfx\w+$|package +version$"
-    r"|(?:\[(?:pip3?|conda)\] +)?[\w.-]+(?:==| +)v?\d+\.\d[\w.+-]*(?: +\S+ +pypi)?$|\[conda\] |[a-z_\d]+=\S*$"
+    r"|(?:\[pip3?\] +)?[\w.-]+(?:==v?\d| +v?\d+\.\d+\.\d)[\w.+-]*$|\[conda\] |[a-z_\d]+=\S*$"
     r"|total vram \d+ mb, total ram \d+ mb$|using (?:pytorch|sub quadratic|split|xformers) \w*\s?attention"
     r"|warning: amd gpu device\(s\) is/are in a low-power state|\(?\[(?:rocm|cuda)device\(id=|_cudadeviceproperties\("
     r"|true$|amdsmi tool: |(?:flags|vulnerability [\w ]+):|(?:ggml_cuda_init: )?found \d+ rocm devices"
     r"|.*nccl info |(?:.*kernel: )?(?:amdgpu 0000:|\[drm\] |kfd kfd: )"
 )
+# These are part of a description only if more of it follows: a command, bare numbers, a package, and any field.
 _FIELD = re.compile(r"(?:gpu\[\d+\] *: *)?([\w ()./\[\]#%-]{1,50}):.{0,140}$")
-# The last line must be of a known kind, and a field is if its name has one of these.
+_INNER_LINE = re.compile(r"(?:\S*[$#] |jax\.|torch\.|import |ps \S+> |[a-z]:\\\S*>)\w|[^a-z]*$|[\w.-]+ +\d[\w.+-]*$")
+# A field may also end one, if its name has one of these.
 _KNOWN_FIELD = re.compile(
     r"version|name|size|type|model|device|arch|platform|build|vram|meminfo|info\b|max|uuid|series|vendor|available"
     r"|librar|support|cache|\bl\d|pci|clock|cpu|numa|segment|alloc|peers|profile|feature|\bid\b|\bos\b|sku|queue"
@@ -31,6 +33,7 @@ _KNOWN_FIELD = re.compile(
 _ALARM = re.compile(
     r"crash|\bdied|\bdead|\blost\b|\bh[au]ng|stuck|frozen|abort|kill|(?<!de)fault|fail|error|erreur|errore|\berro\b"
     r"|fehler|\bfout|\bnan\b|timed? ?out|reset|unresponsive|not respond|exit|terminat|\?\?\?|<u\+"
+    r"|\binf\b|diverg|black|wrong|garbage|\bdiff\b|not work|is cuda available *: *false"
 )
 _NO_ALARM = re.compile(rf"{CHATTER}|^(?:os|flags|vulnerability [\w ]+):|nccl info failed to open lib|errors? detected")
 
@@ -51,7 +54,7 @@ def unread_line(raw: str, is_harmless: Callable[[str], bool]) -> str | None:
         field = _FIELD.match(line)
         if _DESCRIPTION.match(line) or (field and _KNOWN_FIELD.search(field[1])):
             is_inside_a_description |= re.search("[a-z]", line) is not None
-        elif not (field and is_inside_a_description) and not is_harmless(written):
+        elif not (is_inside_a_description and (field or _INNER_LINE.match(line))) and not is_harmless(written):
             return line_at(_as_letters(written), 0)
     return None
 
