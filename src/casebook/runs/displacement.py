@@ -6,12 +6,12 @@ from casebook.runs.surveyed import Surveyed
 _JUDGED = ("right", "wrong", "crashed", "device error")
 
 
-def left_standing(old: CaseRecord, new: CaseRecord, on_card: bool) -> list[Finding]:
-    """The older record's verdicts that the newer one does not replace. It never overrules a card's."""
+def left_standing(old: CaseRecord, new: CaseRecord, keep_disagreement: bool) -> list[Finding]:
+    """The verdicts of `old` that `new` does not replace. With `keep_disagreement`, as on a card, it overrules none."""
     same_question = _parameters(old) == _parameters(new)
-    if old.versions != new.versions and same_question and not on_card and (new.decided or not old.decided):
+    if old.versions != new.versions and same_question and not keep_disagreement and (new.decided or not old.decided):
         return []  # a revised case may drop a check, and anyone can repeat a control or the emulator
-    newer = {(found.check, found.evidence): found for found in new.findings if is_verdict(found)}
+    newer = {(found.check, found.evidence): found for found in new.findings if _is_verdict(found)}
 
     def stands(found: Finding) -> bool:
         if not (answer := newer.get((found.check, found.evidence))):
@@ -20,9 +20,9 @@ def left_standing(old: CaseRecord, new: CaseRecord, on_card: bool) -> list[Findi
             return _is_fault(found) or not _is_fault(answer)
         # Other sizes, as in a sweep, do not take a fault back.
         takes_back = _is_fault(found) and not _is_fault(answer) and not same_question and not found.survey
-        return takes_back or (on_card and found.verdict != answer.verdict)
+        return takes_back or (keep_disagreement and found.verdict != answer.verdict)
 
-    return [found for found in old.findings if is_verdict(found) and stands(found)]
+    return [found for found in old.findings if _is_verdict(found) and stands(found)]
 
 
 def says_more(old: CaseRecord, new: CaseRecord, on_card: bool) -> bool:
@@ -45,7 +45,7 @@ def _is_fault(found: Finding) -> bool:
     return found.verdict == "reproduced" or found.shows_fault
 
 
-def is_verdict(found: Finding) -> bool:
+def _is_verdict(found: Finding) -> bool:
     return found.verdict in DECIDED or found.shows_fault
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from casebook.cases import Case
 from casebook.cases.standing import Observation
 from casebook.problems import CasebookError
-from casebook.runs.displacement import is_verdict, left_standing, says_more
+from casebook.runs.displacement import left_standing, says_more
 from casebook.runs.records import CaseRecord, Finding, Header, StackFacts, add_up
 from casebook.runs.shipped import usual_results
 from casebook.runs.store import Run, load_run, read_json, stack_slug
@@ -66,11 +66,7 @@ class KnownStack:
         earlier = [*self.others.get(case, []), *([old] if self.results[case] is new else [])]
         others = [it.with_only(left_standing(it.record, new.record, on_card)) for it in earlier]
         if self.results[case] is old:
-            said = {(found.check, found.evidence, found.verdict) for found in old.record.findings}
-            adds = [
-                it for it in new.record.findings if is_verdict(it) and (it.check, it.evidence, it.verdict) not in said
-            ]
-            others.append(new.with_only(adds))
+            others.append(new.with_only(left_standing(new.record, old.record, keep_disagreement=True)))
         self.others[case] = [result for result in others if result.record.findings]
 
 

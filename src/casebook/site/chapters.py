@@ -66,12 +66,13 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
         if isinstance(output, Reproducer) and (script := script_to_offer(output, case, own_code))
     }
     downloads = {f"{case.name}.ipynb": render.store(f"downloads/{case.name}.ipynb", _blank(case, notebook)), **scripts}
-    for path in _files_beside(case):
-        downloads[path.name] = render.store(f"downloads/{case.name}/{path.name}", path.read_bytes())
+    beside = {it.name: render.store(f"downloads/{case.name}/{it.name}", it.read_bytes()) for it in _files_beside(case)}
 
     own = _own_parameters(case, shown.record) if shown else {}
     of_lead = _own_parameters(case, lead.result.record) if lead else {}
-    opening = render.block("chapter.opening", case, shown, lead, downloads, target_to_emulate(case), own, of_lead)
+    opening = render.block(
+        "chapter.opening", case, shown, lead, downloads, beside, target_to_emulate(case), own, of_lead
+    )
     parts = [f"# {markdown_text(case.title)}", opening]
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -106,9 +107,9 @@ def _results(case: Case, evidence: Tables, render: Renderer) -> str:
 
 def _survey_pictures(case: Case, evidence: Tables) -> list[tuple[CaseResult, Picture]]:
     pictures = []
-    stacks = [stack for stack in evidence.stacks if case.name in stack.results]
+    stacks = [stack for stack in evidence.stacks if case.name in stack.results][:STACKS_WITH_FIGURES]
     surveys = [it for stack in stacks for it in (stack.results[case.name], *stack.others.get(case.name, []))]
-    for result in surveys[:STACKS_WITH_FIGURES]:
+    for result in surveys:
         if passes := [found.survey for found in result.record.findings if found.survey]:
             drawn, caption = picture.draw_survey(passes), picture.describe(passes)
             figure = Figure(caption=caption, alt=picture.ALT + caption, evidence=result.run.stack.evidence)
