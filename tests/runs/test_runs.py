@@ -203,7 +203,7 @@ def test_a_survey_displaces_only_what_it_tried_again(make_run, tmp_path, stack, 
     assert {found.check: found.verdict for found in kept} == shown
     assert known.results[SURVEY].record.verdict == max(shown.values())
     page = Renderer(tmp_path).html("stack.page", known, {}, [])
-    assert all(check in page for check, verdict in shown.items() if verdict == "reproduced")
+    assert all(check in page for check in shown)
 
 
 @pytest.mark.parametrize(("vendor", "verdict", "deleted"), [("cpu", "clean", 1), ("amd", "reproduced", 0)])
