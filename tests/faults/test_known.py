@@ -30,3 +30,10 @@ def test_an_exact_edge_goes_before_a_number_of_tiles(operator, last_good, name):
 def test_an_edge_may_be_a_product_of_axes(edges, others):
     known = known_case(all_cases(), StackFacts(vendor="cpu", device="A"), ["miopen_rnn"], "float32", edges, others)
     assert known.case.name == "lstm-large-batch"
+
+
+@pytest.mark.parametrize(("operator", "name"), [("addmm", None), ("linalg_inv_ex", "solve-large-batch")])
+def test_a_case_that_prints_nothing_does_not_explain_an_error(operator, name):
+    stack = StackFacts(vendor="cpu", device="A")
+    known = known_case(all_cases(), stack, [operator], "float32", [(65_536, 65_537)], error="HIP error: unknown")
+    assert (known and known.case.name) == name

@@ -34,6 +34,7 @@ def known_case(
     """The case with this operator, type and edge, or else with the message of this error.
 
     A kernel may count the rows of a whole batch, so an edge may be a product of `edges` and `other_sizes`.
+    `error` is what a call that did not return said. A case that never prints anything cannot explain that.
     """
     products = [
         (max(size // bad * good for good, bad in group), size)
@@ -42,6 +43,7 @@ def known_case(
         if (size := math.prod(bad for _, bad in group) * math.prod(others))
     ]
     matching = [case for case in cases if _has_signature(case, operators, dtype, products)]
+    matching = [case for case in matching if not (error and case.silent) or case.messages or case.message_ids]
     # A case with exactly this edge goes before one whose edge moves with its tile.
     case = min(matching, key=lambda case: case.hunt.last_good is None, default=None)
     case = case or (case_with_message(error, cases) if error else None)

@@ -88,7 +88,8 @@ def _with_known_case(trace: Trace, facts: StackFacts, cases: list[Case]) -> Trac
     recipe = trace.alarm.recipe
     operators, dtype = ([recipe["family"]], recipe["dtype"]) if recipe else ([], "")
     edges = [(it.last_good, it.first_bad) for edge in trace.edges for it in filter(None, [edge, edge.product])]
-    return replace(trace, known_case=known_case(cases, facts, operators, dtype, edges, error=trace.alarm.said))
+    error = "" if trace.alarm.returns else trace.alarm.said or trace.alarm.summary
+    return replace(trace, known_case=known_case(cases, facts, operators, dtype, edges, error=error))
 
 
 def _best_script(trace: Trace, stack: Stack, facts: StackFacts) -> Reproduction:

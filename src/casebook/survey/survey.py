@@ -137,7 +137,8 @@ class Survey:
         good, bad = (edge.last_good, edge.first_bad) if edge else (None, None)
         edges = [(good, bad)] if isinstance(good, int) and isinstance(bad, int) else []
         others = [size for axis, size in witness.sizes.items() if axis != witness.axis]
-        known = known_case(all_cases(), self._case.facts, fault.operators, witness.dtype, edges, others, fault.proof)
+        error = "" if witness.failure == "wrong" else fault.proof
+        known = known_case(all_cases(), self._case.facts, fault.operators, witness.dtype, edges, others, error)
         if not known:
             return traced, []
         sentences = [f"It matches the known case {known.case.name}", *filter(None, [known.caveat])]
