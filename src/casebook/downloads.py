@@ -17,8 +17,7 @@ from tqdm import tqdm
 
 from casebook.cache import cache_folder
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # in a notebook, its progress bar asks for widgets that we do not use
+with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bar asks for widgets that we do not use
     import pooch
 
 LARGE = 100_000_000

@@ -68,11 +68,8 @@ class Runtime:
         self.latest: Program | None = None
         self._packet = mmap.mmap(-1, PACKET_BYTES + _ARGUMENT_ROOM, mmap.MAP_PRIVATE)
         self._native = native = _Card.in_dll(self.hip, "casebook_card")
-        native.name, native.target, native.hip_version = (
-            f"AMD {card.name}".encode(),
-            card.target.encode(),
-            hip_version(build),
-        )
+        native.name, native.target = f"AMD {card.name}".encode(), card.target.encode()
+        native.hip_version = hip_version(build)
         for name in ("memory", "multiprocessors", "l2_cache", "lanes", "major", "minor"):
             setattr(native, name, getattr(card, name))
         for name, signature in _CALLBACKS.items():
@@ -85,10 +82,6 @@ class Runtime:
 
     def take_back(self, address: int, size: int) -> None:
         self.hip.casebook_take_back(_U64(address), _U64(size))
-
-    def program(self, name: str) -> Program | None:
-        """A kernel that has been launched."""
-        return next((program for program in self._programs.values() if program.kernel.name == name), None)
 
     def _keep_interrupt(self, lost: Any) -> None:
         """Keep a signal's exception, which comes as a callback starts and so before its `try`."""

@@ -5,26 +5,20 @@ and offers each operator to a route (`products`, `convolutions`, `miopen_rnn`, `
 the CPU's own kernels, and is tallied as such.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from casebook.emulator.gpu import EmulatedGpu
+from casebook.emulator.bridge import autocast, cuda_api, mode, placement, recurrent, tensor_api
+from casebook.emulator.bridge.convolutions import Convolutions
+from casebook.emulator.bridge.miopen import MiOpen
+from casebook.emulator.bridge.miopen_rnn import MiOpenRnn
+from casebook.emulator.bridge.preferences import Preferences
+from casebook.emulator.bridge.products import Products
+from casebook.emulator.bridge.randomness import DeviceRandomness
+from casebook.emulator.bridge.rocblas import RocBlas
+from casebook.emulator.bridge.solves import Solves
+from casebook.emulator.gpu import EmulatedGpu
 
 
 def install(gpu: EmulatedGpu) -> None:
     """Call once, after torch is imported. It loads no library and starts no thread, so the process may still fork."""
-    from casebook.emulator.bridge import autocast, cuda_api, mode, placement, recurrent, tensor_api
-    from casebook.emulator.bridge.convolutions import Convolutions
-    from casebook.emulator.bridge.miopen import MiOpen
-    from casebook.emulator.bridge.miopen_rnn import MiOpenRnn
-    from casebook.emulator.bridge.preferences import Preferences
-    from casebook.emulator.bridge.products import Products
-    from casebook.emulator.bridge.randomness import DeviceRandomness
-    from casebook.emulator.bridge.rocblas import RocBlas
-    from casebook.emulator.bridge.solves import Solves
-
     placement.install()
     tensor_api.install()
     cuda_api.install(gpu)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from casebook.emulator.bridge.placement import is_on_device
+from casebook.emulator.bridge.tensor_api import KERNELS
 
 _KEY = torch._C.DispatchKey.AutocastCUDA
 _TO_NARROW_TYPE = {
@@ -24,7 +25,6 @@ _TO_WIDEST_INPUT = {
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot"),
     *("grid_sampler", "index_put", "tensordot", "scatter_add"),
 }
-_kernels: list[Any] = []  # a registration ends when its library is freed
 
 
 def install() -> None:
@@ -55,16 +55,13 @@ def _is_eligible(value: Any) -> bool:
 
 @functools.cache
 def _replace_kernels() -> None:
-    library = torch._C._dispatch_library("IMPL", "aten", "")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is replaced
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(_KEY.name):
             namespace, _, overload = name.partition("::")
             family, _, variant = overload.partition(".")
             if namespace == "aten":
                 operator = getattr(getattr(torch.ops.aten, family), variant or "default")
-                library.impl(name, _KEY.name, functools.partial(_run_cast, family, operator), False)
-    _kernels.append(library)
+                KERNELS.impl(name, _KEY.name, functools.partial(_run_cast, family, operator), False)
 
 
 def _run_cast(family: str, operator: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,14 +6,12 @@ import collections
 import contextlib
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from casebook.emulator.bridge.placement import DEVICE, names_the_device
-
-if TYPE_CHECKING:
-    from casebook.emulator.gpu import EmulatedGpu
+from casebook.emulator.gpu import EmulatedGpu
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,15 @@ class DeviceProperties:
     is_multi_gpu_board: int = 0
 
 
+def _always(answer: Any) -> Any:
+    return lambda *args, **kwargs: answer
+
+
 class Event:
     """Its times are the emulator's, and say nothing of a card's speed."""
+
+    query = _always(True)
+    wait = synchronize = _always(None)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._recorded_at = time.perf_counter()
@@ -42,18 +47,11 @@ class Event:
     def elapsed_time(self, end_event: Event) -> float:
         return 1000 * (end_event._recorded_at - self._recorded_at)
 
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: Stream | None = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
 
 class Stream(contextlib.nullcontext[None]):
     device, device_index, cuda_stream, stream_id, priority = DEVICE, 0, 0, 0, 0
+    query, is_capturing = _always(True), _always(False)
+    wait_event = wait_stream = synchronize = _always(None)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__()
@@ -62,25 +60,6 @@ class Stream(contextlib.nullcontext[None]):
         event = event or Event()
         event.record()
         return event
-
-    def query(self) -> bool:
-        return True
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def wait_event(self, event: Event) -> None:
-        pass
-
-    def wait_stream(self, stream: Stream) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-
-def _always(answer: Any) -> Any:
-    return lambda *args, **kwargs: answer
 
 
 def _initialise() -> None:

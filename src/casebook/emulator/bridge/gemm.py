@@ -68,13 +68,10 @@ def _usable(tensor: Tensor) -> tuple[Tensor, bool]:
 def single(left: Tensor, right: Tensor, result: Tensor, alpha: float, beta: float) -> Gemm:
     (left, left_by_rows), (right, right_by_rows), (result, result_by_rows) = map(_usable, (left, right, result))
     if result_by_rows:  # BLAS writes columns, so it is asked for the transposed product
-        a, b, c = (
-            as_matrix(right.mT, not right_by_rows),
-            as_matrix(left.mT, not left_by_rows),
-            as_matrix(result.mT, False),
-        )
+        a, b = as_matrix(right.mT, not right_by_rows), as_matrix(left.mT, not left_by_rows)
     else:
-        a, b, c = as_matrix(left, left_by_rows), as_matrix(right, right_by_rows), as_matrix(result, False)
+        a, b = as_matrix(left, left_by_rows), as_matrix(right, right_by_rows)
+    c = as_matrix(result.mT if result_by_rows else result, False)
     return Gemm(c.tensor.shape[0], c.tensor.shape[1], left.shape[1], a, b, c, alpha, beta)
 
 

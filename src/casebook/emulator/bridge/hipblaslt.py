@@ -67,17 +67,17 @@ class HipBlasLt(Library):
         """Whether it did the product. If not it warns, and torch then tries another way."""
         dtype = gemm.a.tensor.dtype
         compute = _COMPUTE_32F_FAST_TF32 if dtype == torch.float32 and _allows_tf32() else _COMPUTE_32F
-        with contextlib.ExitStack() as held:
-            product = held.enter_context(self.descriptor("hipblasLtMatmulDescCreate", compute, _TYPES[torch.float32]))
+        with self.descriptors:
+            product = self.descriptor("hipblasLtMatmulDescCreate", compute, _TYPES[torch.float32])
             self._set("MatmulDesc", product, _TRANSA, c_int(gemm.a.operation))
             self._set("MatmulDesc", product, _TRANSB, c_int(gemm.b.operation))
             if bias is not None:
                 self._set("MatmulDesc", product, _EPILOGUE, c_int(epilogue))
                 self._set("MatmulDesc", product, _BIAS_POINTER, c_void_p(bias.data_ptr()))
-            a = self._layout(held, gemm.a, gemm.m, gemm.k, gemm.batch)
-            b = self._layout(held, gemm.b, gemm.k, gemm.n, gemm.batch)
-            c = self._layout(held, gemm.c, gemm.m, gemm.n, gemm.batch)
-            preference = held.enter_context(self.descriptor("hipblasLtMatmulPreferenceCreate"))
+            a = self._layout(gemm.a, gemm.m, gemm.k, gemm.batch)
+            b = self._layout(gemm.b, gemm.k, gemm.n, gemm.batch)
+            c = self._layout(gemm.c, gemm.m, gemm.n, gemm.batch)
+            preference = self.descriptor("hipblasLtMatmulPreferenceCreate")
             self._set("MatmulPreference", preference, _MAX_WORKSPACE_BYTES, self._workspace[1])
 
             best, found = ctypes.create_string_buffer(_HEURISTIC_RESULT_BYTES), c_int()
@@ -101,10 +101,10 @@ class HipBlasLt(Library):
     def _set(self, kind: str, descriptor: c_void_p, attribute: int, value: Any) -> None:
         self.call(f"hipblasLt{kind}SetAttribute", descriptor, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
-    def _layout(self, held: contextlib.ExitStack, matrix: Matrix, rows: int, columns: int, batch: int) -> c_void_p:
+    def _layout(self, matrix: Matrix, rows: int, columns: int, batch: int) -> c_void_p:
         stored = map(c_uint64, (columns, rows) if matrix.transposed else (rows, columns))
         arguments = _TYPES[matrix.tensor.dtype], *stored, c_int64(matrix.leading)
-        layout = held.enter_context(self.descriptor("hipblasLtMatrixLayoutCreate", *arguments))
+        layout = self.descriptor("hipblasLtMatrixLayoutCreate", *arguments)
         if batch > 1:
             self._set("MatrixLayout", layout, _BATCH_COUNT, c_int(batch))
             self._set("MatrixLayout", layout, _BATCH_STRIDE, c_int64(matrix.batch_stride))

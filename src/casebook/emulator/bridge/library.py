@@ -1,19 +1,15 @@
 """Calls into a ROCm library, with tensors for its pointers."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from casebook.emulator.gpu import EmulatedGpu
 from casebook.worker.oracle import UNWRITTEN
-
-if TYPE_CHECKING:
-    from casebook.emulator.gpu import EmulatedGpu
 
 INT_MAX = 2**31 - 1
 
@@ -46,6 +42,8 @@ class Library:
 
     def __init__(self, gpu: EmulatedGpu) -> None:
         self.gpu = gpu
+        # `with library.descriptors:` destroys those made inside it. The bridge makes one call at a time.
+        self.descriptors = contextlib.ExitStack()
 
     def failure(self, function: str, status: int) -> str:
         """What torch says of this status."""
@@ -76,10 +74,7 @@ class Library:
         self.call(function, *arguments, ctypes.byref(answer))
         return answer.value
 
-    @contextlib.contextmanager
-    def descriptor(self, create: str, *arguments: Any) -> Iterator[ctypes.c_void_p]:
+    def descriptor(self, create: str, *arguments: Any) -> ctypes.c_void_p:
         made = self.create(create, *arguments)
-        try:
-            yield made
-        finally:
-            self.status_of(create.replace("Create", "Destroy"), made)
+        self.descriptors.callback(self.status_of, create.replace("Create", "Destroy"), made)
+        return made

@@ -1,6 +1,5 @@
 """MIOpen's handle and tensor descriptors, as in torch's ATen/miopen/."""
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -32,16 +31,14 @@ class MiOpen(Library):
     def handle(self) -> c_void_p:
         return self.create("miopenCreate")
 
-    def describe(
-        self, held: contextlib.ExitStack, dtype: torch.dtype, shape: Sequence[int], channels_last: bool = False
-    ) -> c_void_p:
-        """A descriptor of a dense tensor, which lasts as long as `held`."""
+    def describe(self, dtype: torch.dtype, shape: Sequence[int], channels_last: bool = False) -> c_void_p:
+        """A descriptor of a dense tensor."""
         rank = len(shape)
         fastest_first = [1, *range(rank - 1, 1, -1), 0] if channels_last else range(rank - 1, -1, -1)
         strides, step = [0] * rank, 1
         for axis in fastest_first:
             strides[axis], step = step, step * shape[axis]
-        descriptor = held.enter_context(self.descriptor("miopenCreateTensorDescriptor"))
+        descriptor = self.descriptor("miopenCreateTensorDescriptor")
         sizes = c_size_t * rank
         self.call("miopenSetTensorDescriptorV2", descriptor, TYPES[dtype], rank, sizes(*shape), sizes(*strides))
         return descriptor

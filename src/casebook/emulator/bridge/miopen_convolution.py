@@ -6,12 +6,11 @@ set. The emulator has no true times and would pay for every solver, so it times 
 setting does.
 """
 
-import contextlib
 import ctypes
 import enum
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,14 +51,9 @@ class Geometry:
     channels_last: bool
 
 
-@dataclass(frozen=True)
-class _Operand:
+class _Operand(NamedTuple):
     descriptor: c_void_p
     tensor: Tensor
-
-    @property
-    def pair(self) -> tuple[c_void_p, Tensor]:
-        return self.descriptor, self.tensor
 
 
 @dataclass(frozen=True)
@@ -93,15 +87,15 @@ class MiOpenConvolution:
         if max(tensor.numel() for tensor in tensors) > INT_MAX:
             raise miopen.gpu.activity.lacks("torch's splitting of a convolution with more than 2^31 elements")
         deterministic = settings.deterministic or torch.are_deterministic_algorithms_enabled()
-        with contextlib.ExitStack() as held:
-            convolution = held.enter_context(miopen.descriptor("miopenCreateConvolutionDescriptor"))
+        with miopen.descriptors:
+            convolution = miopen.descriptor("miopenCreateConvolutionDescriptor")
             rank, mode = len(geometry.stride), _DEPTHWISE if geometry.is_depthwise else _CONVOLUTION
             steps = ((c_int * rank)(*values) for values in (geometry.padding, geometry.stride, geometry.dilation))
             miopen.call("miopenInitConvolutionNdDescriptor", convolution, rank, *steps, mode)
             miopen.call("miopenSetConvolutionGroupCount", convolution, geometry.groups)
             miopen.call("miopenSetConvolutionAttribute", convolution, _DETERMINISTIC, deterministic)
             operands = (
-                _Operand(miopen.describe(held, tensor.dtype, tensor.shape, geometry.channels_last), tensor)
+                _Operand(miopen.describe(tensor.dtype, tensor.shape, geometry.channels_last), tensor)
                 for tensor in tensors
             )
             call = _Call(which, convolution, *operands)
@@ -124,19 +118,19 @@ class MiOpenConvolution:
         scratch = workspace(solutions[0].workspace, first.tensor.dtype)
         miopen.call(
             f"{name}Immediate",
-            *(miopen.handle, *first.pair, *second.pair, call.convolution, *call.result.pair),
+            *(miopen.handle, *first, *second, call.convolution, *call.result),
             *(scratch, c_size_t(len(scratch)), c_uint64(solutions[0].id)),
         )
 
     def _run_fastest(self, call: _Call, key: Any) -> None:
         miopen, name, dtype = self._miopen, f"Convolution{call.which.value}", call.result.tensor.dtype
-        inputs = *call.first.pair, *call.second.pair, call.convolution
+        inputs = *call.first, *call.second, call.convolution
         if key not in self._fastest:
             scratch = workspace(miopen.size(f"miopen{name}GetWorkSpaceSize", miopen.handle, *call.problem), dtype)
             fastest = _Timing()
             miopen.call(
                 f"miopenFind{name}Algorithm",
-                *(miopen.handle, *inputs, *call.result.pair, 1, byref(c_int()), byref(fastest)),
+                *(miopen.handle, *inputs, *call.result, 1, byref(c_int()), byref(fastest)),
                 *(scratch, c_size_t(len(scratch)), torch.backends.cudnn.benchmark),
             )
             self._fastest[key] = fastest
@@ -145,5 +139,5 @@ class MiOpenConvolution:
         miopen.call(
             f"miopen{name}",
             *(miopen.handle, byref(c_float(1)), *inputs, self._fastest[key].algorithm, byref(c_float(0))),
-            *(*call.result.pair, scratch, c_size_t(len(scratch))),
+            *(*call.result, scratch, c_size_t(len(scratch))),
         )

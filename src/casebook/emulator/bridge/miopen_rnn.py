@@ -1,6 +1,5 @@
 """The operators miopen_rnn and miopen_rnn_backward, which call MIOpen as ATen/native/miopen/RNN_miopen.cpp does."""
 
-import contextlib
 import enum
 import functools
 from collections.abc import Sequence
@@ -101,16 +100,16 @@ class MiOpenRnn:
         _check_shapes(layers, x, weights, hx, cx)
         y = unwritten((*x.shape[:-1], layers.hidden_size * layers.directions), dtype)
         hy, cy = unwritten(hx.shape, dtype), unwritten([0] if cx is None else cx.shape, dtype)
-        with contextlib.ExitStack() as held:
-            of = self._describe(held, layers, x, hx, has_bias=per_layer == 4, seeds_dropout=True)
+        with miopen.descriptors:
+            of = self._describe(layers, x, hx, has_bias=per_layer == 4, seeds_dropout=True)
             flat = torch.zeros(self._weight_count(of, dtype), dtype=dtype, device="cpu")
-            for slot, weight in zip(self._slots(held, layers, of, flat, per_layer), weights, strict=True):
+            for slot, weight in zip(self._slots(layers, of, flat, per_layer), weights, strict=True):
                 slot.copy_(layers.swap_gates(weight).view_as(slot))
 
             problem = miopen.handle, of.network, of.steps, of.inputs
             scratch = workspace(miopen.size("miopenGetRNNWorkspaceSize", *problem), dtype)
             arguments = (
-                *(*problem, x, of.state, hx, of.state, cx, miopen.describe(held, dtype, (len(flat), 1, 1)), flat),
+                *(*problem, x, of.state, hx, of.state, cx, miopen.describe(dtype, (len(flat), 1, 1)), flat),
                 *(of.outputs, y, of.state, hy, of.state, cy, scratch, c_size_t(len(scratch))),
             )
             # The module's mode decides, whether or not gradients are wanted.
@@ -152,10 +151,10 @@ class MiOpenRnn:
         dx, dhx, dhy = unwritten(x.shape, dtype), unwritten(hx.shape, dtype), or_zeros(grad_hy, hx).contiguous()
         dcx, dcy = (None, None) if cx is None else (unwritten(cx.shape, dtype), or_zeros(grad_cy, cx).contiguous())
         grad_weights = []
-        with contextlib.ExitStack() as held:
-            of = self._describe(held, layers, x, hx, has_bias=True)  # torch says so here, even of a layer with none
+        with miopen.descriptors:
+            of = self._describe(layers, x, hx, has_bias=True)  # torch says so here, even of a layer with none
             network = miopen.handle, of.network, of.steps
-            of_weights = miopen.describe(held, dtype, (len(flat), 1, 1))
+            of_weights = miopen.describe(dtype, (len(flat), 1, 1))
             scratch = workspace(miopen.size("miopenGetRNNWorkspaceSize", *network, of.inputs), dtype)
             spaces = scratch, c_size_t(len(scratch)), reserve, c_size_t(len(reserve))
             miopen.call(
@@ -164,52 +163,46 @@ class MiOpenRnn:
                 *(of.state, hx, of.state, cx, of.inputs, dx, of.state, dhx, of.state, dcx, *spaces),
             )
             if wanted[3]:
-                of, dw = self._describe(held, layers, x, hx, has_bias=per_layer == 4), torch.zeros_like(flat)
+                of, dw = self._describe(layers, x, hx, has_bias=per_layer == 4), torch.zeros_like(flat)
                 miopen.call(
                     "miopenRNNBackwardWeights",
                     *(miopen.handle, of.network, of.steps, of.inputs, x, of.state, hx, of.outputs, y),
                     *(of_weights, dw, *spaces),
                 )
-                slots = zip(self._slots(held, layers, of, dw, per_layer), weights, strict=True)
+                slots = zip(self._slots(layers, of, dw, per_layer), weights, strict=True)
                 grad_weights = [layers.swap_gates(slot.view_as(weight)) for slot, weight in slots]
         miopen.gpu.activity.ran_on_amd("miopen_rnn_backward", miopen.name)
         return layers.swap_to_steps_first(dx), dhx, dcx, grad_weights
 
     def _describe(
-        self,
-        held: contextlib.ExitStack,
-        layers: _Layers,
-        x: Tensor,
-        hx: Tensor,
-        has_bias: bool,
-        seeds_dropout: bool = False,
+        self, layers: _Layers, x: Tensor, hx: Tensor, has_bias: bool, seeds_dropout: bool = False
     ) -> _Descriptors:
         miopen = self._miopen
-        network = held.enter_context(miopen.descriptor("miopenCreateRNNDescriptor"))
+        network = miopen.descriptor("miopenCreateRNNDescriptor")
         sizes = network, layers.hidden_size, layers.count
         kind = _LINEAR_INPUT, layers.bidirectional, layers.cell, has_bias, _DEFAULT_ALGORITHM, TYPES[x.dtype]
         if layers.dropout and layers.train:
-            miopen.call("miopenSetRNNDescriptor_V2", *sizes, self._dropout(held, layers.dropout, seeds_dropout), *kind)
+            miopen.call("miopenSetRNNDescriptor_V2", *sizes, self._dropout(layers.dropout, seeds_dropout), *kind)
         else:
             miopen.call("miopenSetRNNDescriptor", *sizes, *kind)
         batches = layers.batch_sizes or [x.shape[1]] * len(x)
         padding = (1,) if layers.batch_sizes else (1, 1, 1)
 
         def each_step(width: int) -> Any:
-            by_batch = {batch: miopen.describe(held, x.dtype, (batch, width, *padding)) for batch in set(batches)}
+            by_batch = {batch: miopen.describe(x.dtype, (batch, width, *padding)) for batch in set(batches)}
             return (c_void_p * len(batches))(*(by_batch[batch] for batch in batches))
 
         inputs, outputs = each_step(x.shape[-1]), each_step(layers.hidden_size * layers.directions)
-        return _Descriptors(network, len(batches), inputs, outputs, miopen.describe(held, x.dtype, (*hx.shape, 1, 1)))
+        return _Descriptors(network, len(batches), inputs, outputs, miopen.describe(x.dtype, (*hx.shape, 1, 1)))
 
     @functools.cached_property
     def _dropout_states(self) -> tuple[c_void_p, c_size_t]:
         size = self._miopen.size("miopenDropoutGetStatesSize", self._miopen.handle)
         return c_void_p(self._miopen.gpu.allocate(size)), c_size_t(size)
 
-    def _dropout(self, held: contextlib.ExitStack, rate: float, reseeds: bool) -> c_void_p:
+    def _dropout(self, rate: float, reseeds: bool) -> c_void_p:
         """The backward pass needs no seed: it finds the mask in the reserve."""
-        descriptor = held.enter_context(self._miopen.descriptor("miopenCreateDropoutDescriptor"))
+        descriptor = self._miopen.descriptor("miopenCreateDropoutDescriptor")
         seed = c_ulonglong(self._randomness.draw_seed() if reseeds else 0)
         status = self._miopen.status_of(
             "miopenSetDropoutDescriptor" if reseeds else "miopenRestoreDropoutDescriptor",
@@ -224,12 +217,10 @@ class MiOpenRnn:
         self._miopen.call("miopenGetRNNParamsSize", self._miopen.handle, of.network, of.first_input, size, TYPES[dtype])
         return int(size[0] // dtype.itemsize)
 
-    def _slots(
-        self, held: contextlib.ExitStack, layers: _Layers, of: _Descriptors, flat: Tensor, per_layer: int
-    ) -> list[Tensor]:
+    def _slots(self, layers: _Layers, of: _Descriptors, flat: Tensor, per_layer: int) -> list[Tensor]:
         """Where MIOpen keeps each of torch's parameters in `flat`. It numbers the input's gates, then the state's."""
         miopen, gates = self._miopen, len(_GATE_ORDER[layers.cell])
-        unused = held.enter_context(miopen.descriptor("miopenCreateTensorDescriptor"))
+        unused = miopen.descriptor("miopenCreateTensorDescriptor")
         slots = []
         for layer in range(layers.count * layers.directions):
             for part, gate in [("Param", 0), ("Param", gates), ("Bias", 0), ("Bias", gates)][:per_layer]:

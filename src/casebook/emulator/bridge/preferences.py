@@ -1,15 +1,12 @@
 """Torch's settings that choose a library, with the defaults of a ROCm build."""
 
-from __future__ import annotations
-
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from casebook.emulator.gpu import EmulatedGpu
+from casebook.emulator.gpu import EmulatedGpu
 
 _Blas, _Linalg = torch._C._BlasBackend, torch._C._LinalgBackend
 # The first ROCm on which torch prefers hipBLASLt for each target, and the first on which it allows it
@@ -41,7 +38,7 @@ class Preferences:
         torch._C._get_blas_preferred_backend = self._blas_backend
         torch._C._set_blas_preferred_backend = self._set_blas_backend
         torch._C._get_linalg_preferred_backend = lambda: self._linalg
-        torch._C._set_linalg_preferred_backend = self._set_linalg_backend
+        torch._C._set_linalg_preferred_backend = lambda backend: setattr(self, "_linalg", backend)
 
     @property
     def hipblaslt_for_products(self) -> bool:
@@ -68,6 +65,3 @@ class Preferences:
         if backend.name == "Ck":
             raise self._activity.lacks("Composable Kernel's products, which are compiled into ROCm's torch")
         self._blas = backend
-
-    def _set_linalg_backend(self, backend: Any) -> None:
-        self._linalg = backend

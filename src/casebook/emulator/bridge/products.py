@@ -18,6 +18,8 @@ from casebook.worker.oracle import UNWRITTEN
 
 # float64 stays on the CPU: references are computed in it, and must not depend on what they judge.
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MATRICES, _BATCHES, _MATRIX_AND_VECTOR = (2, 2), (3, 3), (2, 1)  # the ranks of a product's two operands
+_OPERATORS = {("mm", "addmm"): _MATRICES, ("bmm", "baddbmm"): _BATCHES, ("mv", "addmv"): _MATRIX_AND_VECTOR}
 
 
 def _broadcasts(addend: Tensor, shape: Sequence[int]) -> bool:
@@ -25,16 +27,20 @@ def _broadcasts(addend: Tensor, shape: Sequence[int]) -> bool:
     return addend.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
 
 
-def _result(shape: Sequence[int], addend: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None) -> Any:
+def _result(addend: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None) -> Any:
     """Where the product goes, or None if it is empty, invalid or of a type that is not sent on."""
+    shared = (*left.shape[:-2], left.shape[-1])  # the batch, if there is one, and the axis that is summed
+    if right.shape[: len(shared)] != shared:
+        return None
+    shape = [*left.shape[:-1], *right.shape[len(shared) :]]
     others = [tensor for tensor in (addend, out) if tensor is not None]
     if not are_dense(_TYPES, left, right, *others) or 0 in (left.numel(), right.numel()):
         return None
-    if addend is not None and (not _broadcasts(addend, shape) or (out is addend and list(out.shape) != list(shape))):
+    if addend is not None and (not _broadcasts(addend, shape) or (out is addend and list(out.shape) != shape)):
         return None
     if out is None:
         return torch.empty(shape, dtype=left.dtype, device="cpu")
-    if list(out.shape) != list(shape):
+    if list(out.shape) != shape:
         out.resize_(shape)
     overlaps_itself = any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True))
     return None if overlaps_itself else out
@@ -57,10 +63,9 @@ class Products:
     def routes(self) -> dict[str, Route]:
         routes: dict[str, Route] = {"dot": self._dot, "vdot": self._dot}
         routes["_addmm_activation"] = routes["_addmm_activation.out"] = self._addmm_activation
-        kinds = ("mm", "addmm", self._matrices), ("bmm", "baddbmm", self._batches), ("mv", "addmv", self._matrix_vector)
-        for plain, adding, product in kinds:
-            routes[plain] = routes[f"{plain}.out"] = functools.partial(product, plain, None, beta=0)
-            routes[adding] = routes[f"{adding}.out"] = functools.partial(product, adding)
+        for (plain, adding), ranks in _OPERATORS.items():
+            routes[plain] = routes[f"{plain}.out"] = functools.partial(self._product, plain, ranks, None, beta=0)
+            routes[adding] = routes[f"{adding}.out"] = functools.partial(self._product, adding, ranks)
             routes[f"{adding}_"] = functools.partial(self._in_place, routes[adding])
         return routes
 
@@ -75,9 +80,10 @@ class Products:
             self._rocblas.multiply(product)
             self._activity.ran_on_amd(operator, self._rocblas.name)
 
-    def _matrices(
+    def _product(
         self,
         operator: str,
+        ranks: tuple[int, int],
         addend: Tensor | None,
         left: Tensor,
         right: Tensor,
@@ -87,14 +93,12 @@ class Products:
         out: Tensor | None = None,
         epilogue: Epilogue = Epilogue.BIAS,
     ) -> Any:
-        if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
-            return NotImplemented
-        result = _result((left.shape[0], right.shape[1]), addend, left, right, out)
+        result = _result(addend, left, right, out) if (left.dim(), right.dim()) == ranks else None
         if result is None:
             return NotImplemented
 
         is_bias = addend is not None and addend.shape == right.shape[1:] and addend.is_contiguous() and beta == 1
-        fuses = is_bias and result.is_contiguous() and min(*left.shape, *right.shape) > 1
+        fuses = ranks == _MATRICES and is_bias and result.is_contiguous() and min(*left.shape, *right.shape) > 1
         if fuses and self._preferences.hipblaslt_for_bias:
             _prime(result, None, 0, (left, right, addend))
             if self._hipblaslt.multiply(gemm.single(left, right, result, alpha, 0), addend, epilogue):
@@ -102,7 +106,10 @@ class Products:
                 return result
 
         _prime(result, addend, beta, (left, right))
-        product = gemm.single(left, right, result, alpha, beta)
+        if ranks == _MATRIX_AND_VECTOR:
+            self._multiply_vector(operator, left, right, result, alpha, beta)
+            return result
+        product = (gemm.single if ranks == _MATRICES else gemm.batched)(left, right, result, alpha, beta)
         self._multiply(operator, product)
         gemm.deliver(product, result)
         if epilogue == Epilogue.RELU_BIAS:
@@ -115,47 +122,11 @@ class Products:
 
     def _addmm_activation(self, *operands: Tensor, use_gelu: bool = False, **options: Any) -> Any:
         epilogue = Epilogue.GELU_BIAS if use_gelu else Epilogue.RELU_BIAS
-        return self._matrices("_addmm_activation", *operands, **options, epilogue=epilogue)
+        return self._product("_addmm_activation", _MATRICES, *operands, **options, epilogue=epilogue)
 
-    def _batches(
-        self,
-        operator: str,
-        addend: Tensor | None,
-        left: Tensor,
-        right: Tensor,
-        *,
-        beta: float = 1,
-        alpha: float = 1,
-        out: Tensor | None = None,
-    ) -> Any:
-        if left.dim() != 3 or right.dim() != 3 or (left.shape[0], left.shape[2]) != right.shape[:2]:
-            return NotImplemented
-        result = _result((*left.shape[:2], right.shape[2]), addend, left, right, out)
-        if result is None:
-            return NotImplemented
-        _prime(result, addend, beta, (left, right))
-        product = gemm.batched(left, right, result, alpha, beta)
-        self._multiply(operator, product)
-        gemm.deliver(product, result)
-        return result
-
-    def _matrix_vector(
-        self,
-        operator: str,
-        addend: Tensor | None,
-        matrix: Tensor,
-        vector: Tensor,
-        *,
-        beta: float = 1,
-        alpha: float = 1,
-        out: Tensor | None = None,
-    ) -> Any:
-        if matrix.dim() != 2 or vector.shape != matrix.shape[1:]:
-            return NotImplemented
-        result = _result(matrix.shape[:1], addend, matrix, vector, out)
-        if result is None:
-            return NotImplemented
-        _prime(result, addend, beta, (matrix, vector))
+    def _multiply_vector(
+        self, operator: str, matrix: Tensor, vector: Tensor, result: Tensor, alpha: float, beta: float
+    ) -> None:
         vector = vector if vector.stride(0) else vector.contiguous()
         by_rows = not gemm.is_by_columns(matrix)
         if by_rows and not gemm.is_by_rows(matrix):
@@ -163,13 +134,12 @@ class Products:
         if matrix.dtype == torch.float32:
             self._rocblas.multiply_vector(gemm.as_matrix(matrix, by_rows), vector, result, alpha, beta)
             self._activity.ran_on_amd(operator, self._rocblas.name)
-            return result
+            return
         # BLAS has no such routine for the narrow types, so both vectors become matrices of one row.
         alpha, beta = torch.tensor([alpha, beta], dtype=matrix.dtype, device="cpu").tolist()
         row, answer = (gemm.as_matrix(values[None], False) for values in (vector, result))
         transpose = gemm.as_matrix(matrix.mT, not by_rows)
         self._multiply(operator, Gemm(1, len(result), len(vector), row, transpose, answer, alpha, beta))
-        return result
 
     def _dot(self, left: Tensor, right: Tensor) -> Any:
         if not are_dense(_TYPES, left, right) or left.dim() != 1 or left.shape != right.shape or not len(left):

@@ -15,7 +15,7 @@ from casebook.emulator.bridge.placement import DEVICE, HOST, is_on_device, names
 
 _Base = torch._C.TensorBase
 _parse_to = torch._C._nn._parse_to
-_kernels: list[Any] = []  # a registration ends when its library is freed
+KERNELS = torch._C._dispatch_library("IMPL", "aten", "")  # a registration ends when its library is freed
 
 
 def install() -> None:
@@ -186,7 +186,5 @@ def _allocate_without_the_mode() -> None:
         place(tensor)
         return tensor
 
-    library = torch._C._dispatch_library("IMPL", "aten", "")
     for operator in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
-        library.impl(operator.name(), "CUDA", functools.partial(allocate, operator), False)
-    _kernels.append(library)
+        KERNELS.impl(operator.name(), "CUDA", functools.partial(allocate, operator), False)
