@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_expandable_to
 
 from casebook.emulator.bridge import gemm
 from casebook.emulator.bridge.gemm import Gemm
@@ -22,11 +23,6 @@ _MATRICES, _BATCHES, _MATRIX_AND_VECTOR = (2, 2), (3, 3), (2, 1)  # the ranks of
 _OPERATORS = {("mm", "addmm"): _MATRICES, ("bmm", "baddbmm"): _BATCHES, ("mv", "addmv"): _MATRIX_AND_VECTOR}
 
 
-def _broadcasts(addend: Tensor, shape: Sequence[int]) -> bool:
-    pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
-    return addend.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
-
-
 def _result(addend: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None) -> Any:
     """Where the product goes, or None if it is empty, invalid or of a type that is not sent on."""
     shared = (*left.shape[:-2], left.shape[-1])  # the batch, if there is one, and the axis that is summed
@@ -36,7 +32,9 @@ def _result(addend: Tensor | None, left: Tensor, right: Tensor, out: Tensor | No
     others = [tensor for tensor in (addend, out) if tensor is not None]
     if not are_dense(_TYPES, left, right, *others) or 0 in (left.numel(), right.numel()):
         return None
-    if addend is not None and (not _broadcasts(addend, shape) or (out is addend and list(out.shape) != shape)):
+    if addend is not None and (
+        not is_expandable_to(addend.shape, shape) or (out is addend and list(out.shape) != shape)
+    ):
         return None
     if out is None:
         return torch.empty(shape, dtype=left.dtype, device="cpu")
