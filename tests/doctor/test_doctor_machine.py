@@ -99,7 +99,8 @@ class Machine:
     def diagnose(self, timeout=60):
         self.report = diagnose_machine(self.python, [], timeout, root=str(self.root))
         self.notes = [note.id for note in self.report.notes]
-        self.text = " ".join(self.report.as_text().split())
+        self.answer = self.report.as_json()
+        self.problems = {problem["id"]: problem for problem in self.answer["problems"]}
         return [problem.id for problem in self.report.problems]
 
 
@@ -107,10 +108,10 @@ def test_a_healthy_machine_is_described_and_left_unchanged(machine):
     machine.cards("gfx90a").torch("gfx90a").tensorflow().write("opt/rocm/.info/version", "6.4.1-83\n")
     before = sorted(machine.root.rglob("*"))
     assert (machine.diagnose(), machine.notes) == ([], [])
-    answer = machine.report.as_json()
+    answer = machine.answer
     assert [(gpu["name"], gpu["arch"]) for gpu in answer["gpus"]] == [("Radeon gfx90a", "gfx90a")]
     assert (answer["rocm_version"], answer["checks"]["System ROCm"]) == ("7.2.1", "6.4.1")
-    assert machine.text.count("a sum on the GPU is right") == 2
+    assert machine.report.as_text().count("a sum on the GPU is right") == 2
     assert sorted(machine.root.rglob("*")) == before
 
 
@@ -124,7 +125,8 @@ def test_no_driver_is_the_only_problem_and_the_card_is_still_named(machine):
     )
     machine.write("sys/bus/pci/devices/1/device", "0x744c").write("sys/bus/pci/devices/1/revision", "0xc8")
     assert machine.diagnose() == ["rock-module-not-loaded"]
-    assert "AMD Radeon RX 7900 XTX (gfx1100, by its name)" in machine.text
+    assert machine.answer["gpus"] == [{"name": "AMD Radeon RX 7900 XTX", "arch": None, "likely_arch": "gfx1100"}]
+    assert "AMD Radeon RX 7900 XTX (gfx1100, by its name)" in machine.report.as_text()
 
 
 @pytest.mark.parametrize("path", ["dev/kfd", "dev/dri/renderD128"])
@@ -132,7 +134,7 @@ def test_no_permission_comes_before_the_wrong_build(machine, path):
     machine.cards("gfx1100").torch(version="2.9.1+cu130")
     (machine.root / path).chmod(0)
     assert machine.diagnose() == ["kfd-permission-denied", "cuda-build-on-amd"]
-    assert "torch[device-gfx1100]" in machine.text
+    assert "torch[device-gfx1100]" in machine.problems["cuda-build-on-amd"]["fix"]
 
 
 def test_a_container_without_its_devices_or_group(machine):
@@ -140,12 +142,12 @@ def test_a_container_without_its_devices_or_group(machine):
     machine.cards("gfx1100")
     (machine.root / "dev/kfd").chmod(0)
     assert machine.diagnose() == ["kfd-permission-denied"]
-    assert f"--group-add {os.getgid()}" in machine.text
+    assert f"--group-add {os.getgid()}" in machine.problems["kfd-permission-denied"]["fix"]
 
 
 def test_an_unsupported_card(machine, monkeypatch):
     assert machine.cards("gfx803").torch("gfx803").diagnose() == ["gpu-unsupported", "invalid-device-function"]
-    assert "no wheels" in machine.text
+    assert "no wheels" in machine.problems["gpu-unsupported"]["fix"]
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")
     assert machine.cards("gfx1032").torch("gfx1030").diagnose() == []
     assert machine.notes == ["override-set", "gpu-unsupported"]
@@ -155,7 +157,7 @@ def test_an_unsupported_card(machine, monkeypatch):
 def test_an_integrated_gpu_first_and_the_fix_that_is_given(machine, monkeypatch):
     machine.cards("gfx1036", "gfx1100").torch("gfx1036", "gfx1100")
     assert machine.diagnose() == ["integrated-gpu-first", "invalid-device-function"]
-    assert "HIP_VISIBLE_DEVICES=1" in machine.text
+    assert "HIP_VISIBLE_DEVICES=1" in machine.problems["integrated-gpu-first"]["fix"]
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
     assert machine.torch("gfx1100").diagnose() == []
 
@@ -200,7 +202,7 @@ def test_a_multi_architecture_build_without_its_device_package(machine):
 def test_a_torch_that_aborts_hangs_or_miscounts(machine, fault, problem, words):
     machine.cards("gfx1100").torch("gfx1100", **fault).tensorflow()
     assert machine.diagnose(timeout=4) == [problem]
-    assert words in machine.text
+    assert words in machine.problems[problem]["summary"] + machine.answer["checks"]["torch"]
     assert "is right" in machine.report.checks["tensorflow"]
 
 
@@ -218,7 +220,7 @@ def test_wsl_needs_dxg_and_no_kernel_driver(machine):
 
 def test_a_python_with_no_framework_gets_the_install_command(machine):
     assert (machine.cards("gfx1100").diagnose(), machine.report.exit_status) == ([], 2)
-    assert "torch[device-gfx1100]" in machine.text
+    assert "torch[device-gfx1100]" in machine.answer["notes"][0]["fix"]
 
 
 def test_wsl_with_another_makers_gpu_does_not_blame_its_cuda_build(machine):

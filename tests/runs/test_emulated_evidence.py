@@ -391,7 +391,7 @@ def test_a_chapter_is_told_from_the_best_run(make_run, tmp_path, monkeypatch):
         (local, "inconclusive", {**cpu, "device": "Small", "parameters": {"width": 8}}),
     ]
     runs = [load_run(make_run(folder, {MLP: verdict}, **stack)) for folder, verdict, stack in best_first]
-    assert [_featured(case, Tables([case], runs[start:]), [])[0].run for start in range(len(runs))] == runs
+    assert [_featured(case, Tables([case], runs[start:]))[0].run for start in range(len(runs))] == runs
 
 
 def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_path):
@@ -409,5 +409,5 @@ def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_p
 
 def test_a_chapter_shows_the_parameters_that_ran(make_run, tmp_path):
     case, run = find_case(MLP), load_run(make_run(tmp_path, {MLP: "reproduced"}, parameters={"width": 64}))
-    page = chapter_page(case, None, Tables([case], [run]), Renderer(tmp_path), [])
+    page = chapter_page(case, None, Tables([case], [run]), Renderer(tmp_path))
     assert "\nwidth = 64" in page and "width = 1920" not in page and "\nheight = 1080" in page

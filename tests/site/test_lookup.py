@@ -48,7 +48,7 @@ def test_a_stacks_page_has_titles_and_tables_and_no_empty_heading(make_run, tmp_
     [stack], render = evidence.stacks, Renderer(tmp_path)
     page = render.html("stack.page", stack, evidence.cases, [])
     assert f"<h2>{evidence.cases['mlp-large-batch'].title}</h2>" in page
-    assert "<th>What it found</th>" in page
+    assert '<th scope="col">What it found</th>' in page
 
     cells = [StoredCell(False, f"## {title}", []) for title in ("Empty", "Full")] + [StoredCell(True, "", ["shown"])]
     page = render.html("stack.outputs_page", stack, stack.results["mlp-large-batch"], cells)

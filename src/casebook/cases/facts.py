@@ -68,6 +68,8 @@ class Scope(_Facts):
     rocm: VersionRange | list[VersionRange] | None = None  # releases known to have it; None: unknown; "": any
     fixed_rocm: str | None = None
     packages: dict[str, VersionRange] = {}  # for a fault that lives in a framework's build
+    system: Literal["", "Linux", "Windows"] = ""  # the only one that has it
+    also: str = ""  # something else that it needs. No run records that, so no clean run can clear the fault
 
 
 class EmulatorNeeds(_Facts):

@@ -55,15 +55,20 @@ def _code_cells(case: Case) -> list[str]:
 
 def declared_parameters(case: Case) -> Parameters:
     cells = [cell for cell in read_notebook(case).cells if "parameters" in cell.metadata.get("tags", [])]
-    defaults = {}
     try:
-        for statement in ast.parse(cells[0].source).body if cells else []:
-            match statement:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    defaults[name] = ast.literal_eval(value)
+        return {name: ast.literal_eval(value) for name, value in assignments_in(cells[0].source if cells else "")}
     except (SyntaxError, ValueError):
         raise CasebookError(f"{case.notebook}: its parameters cell may hold only lines like `width = 1920`.") from None
-    return defaults
+
+
+def assignments_in(source: str) -> list[tuple[str, ast.expr]]:
+    """The name and the value of each line of a parameters cell."""
+    assignments = []
+    for statement in ast.parse(source).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                assignments.append((name, value))
+    return assignments
 
 
 def assign_parameters(cases: list[Case], assignments: list[str]) -> dict[str, Parameters]:

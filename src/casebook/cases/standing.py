@@ -1,13 +1,10 @@
 """The one answer to "does this case affect my stack?", for `doctor`, `hunt` and the book's picker."""
 
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 from typing import Literal
 
-from casebook.cases.facts import Case
+from casebook.cases.facts import Case, Scope
 from casebook.cases.releases import is_within, release_name, release_of
 
 Standing = Literal["affected", "fixed", "not affected", "untested"]
@@ -28,20 +25,6 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """conditions.toml explains the fields."""
-
-    system: str = ""
-    also: str = ""
-
-
-@cache
-def conditions_of(case: str) -> Conditions:
-    table = tomllib.loads(Path(__file__).with_name("conditions.toml").read_text(encoding="utf-8"))
-    return Conditions(**table.get(case, {}))
-
-
-@dataclass(frozen=True)
 class Assessment:
     standing: Standing
     basis: Basis = "inferred"
@@ -59,11 +42,10 @@ def assess(
     system: str | None = None,
 ) -> Assessment:
     """Say whether a case affects a stack. `from_runs` are of this case and this target."""
-    needs = conditions_of(case.name)
-    if case.kind != "fault" or (system and needs.system not in ("", system)):
-        return Assessment("not affected")
-    from_runs = [run for run in from_runs if run.reproduced or _could_have_met(run, needs, case, packages or {})]
     arch, packages, scope = (arch or "").split(":")[0], packages or {}, case.scope
+    if case.kind != "fault" or (system and scope.system not in ("", system)):
+        return Assessment("not affected")
+    from_runs = [run for run in from_runs if run.reproduced or _could_have_met(run, scope, packages)]
     reports = [report for report in case.reports if arch and report.arch == arch]
     known = [*from_runs, *(Observation("reported", report.verdict == "reproduced", report.rocm) for report in reports)]
     in_scope = arch in (scope.archs or [arch])
@@ -87,13 +69,12 @@ def assess(
     return answer(inferred, "emulated" if emulated and inferred == "untested" else "inferred")
 
 
-def _could_have_met(run: Observation, needs: Conditions, case: Case, asked: Mapping[str, str]) -> bool:
+def _could_have_met(run: Observation, scope: Scope, asked: Mapping[str, str]) -> bool:
     """Whether a pass says anything. Where the fault lives in a package, it speaks only for that package's version."""
-    if needs.also or needs.system not in ("", run.system):
+    if scope.also or scope.system not in ("", run.system):
         return False
     return all(
-        asked.get(name) and release_of(asked[name]) == release_of(run.packages.get(name))
-        for name in case.scope.packages
+        asked.get(name) and release_of(asked[name]) == release_of(run.packages.get(name)) for name in scope.packages
     )
 
 

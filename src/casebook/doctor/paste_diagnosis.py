@@ -1,5 +1,6 @@
 """The diagnosis of a paste."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from casebook.cases import Case
@@ -24,7 +25,8 @@ def diagnose_paste(raw: str, cases: list[Case], results: list[Path] | None = Non
     report = DoctorReport(facts, checks={"Read as": ", ".join(tools)} if tools else {})
     matches = explain(text, index, shown)
     for match in matches:
-        (report.notes if match.entry.harmless else report.problems).append(Diagnosis.from_match(match))
+        found = replace(Diagnosis.from_error(match.entry, match.message), line=match.line)
+        (report.notes if match.entry.harmless else report.problems).append(found)
 
     is_known = bool(tools or facts.programs or facts.gpus or facts.rocm or facts.packages or matches)
     if facts.torch_build in ("cuda", "cpu") and not report.problems and shown.hold(["torch-is-the-backend"]):
@@ -57,12 +59,9 @@ def _doubt(raw: str, harmless: list[str], shows_a_gpu: bool) -> Diagnosis | None
 
 
 def _about_the_gpus(facts: Facts, for_torch: bool) -> list[Diagnosis]:
-    card = stack_advice.main_gpu(facts.gpus)
-    diagnoses = (
-        [stack_advice.support(card, for_torch), stack_advice.integrated_first(facts.gpus, facts.gpus[0])]
-        if card
-        else []
-    )
+    diagnoses = []
+    if card := stack_advice.main_gpu(facts.gpus):
+        diagnoses += [stack_advice.support(card, for_torch), stack_advice.integrated_first(facts.gpus, facts.gpus[0])]
     if stack_advice.OVERRIDE in facts.variables:
         diagnoses.append(stack_advice.override_note(facts.variables[stack_advice.OVERRIDE]))
     return [diagnosis for diagnosis in diagnoses if diagnosis]

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from casebook.cases.facts import Source
-from casebook.worker.machine import INTEGRATED
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,6 @@ class Target:
     supported: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     built: bool = True
-    integrated: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,7 @@ class ProductTable:
 @cache
 def product_table() -> ProductTable:
     data = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
-    data["targets"] = {arch: Target(**facts, integrated=arch in INTEGRATED) for arch, facts in data["targets"].items()}
-    data["sources"] = [Source(**source) for source in data["sources"]]
-    data["torch"] = TorchOffer(**data["torch"])
-    return ProductTable(**data)
+    return TypeAdapter(ProductTable).validate_python(data)
 
 
 def likely_arch(name: str | None) -> str | None:

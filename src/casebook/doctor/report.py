@@ -2,16 +2,15 @@
 
 import shutil
 import textwrap
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from casebook.cases import Case
 from casebook.cases.facts import KnownError
 from casebook.cases.releases import release_of
-from casebook.cases.standing import Basis, Standing, assess, conditions_of
+from casebook.cases.standing import Basis, Standing, assess
 from casebook.doctor.facts import Facts, Gpu
-from casebook.doctor.matcher import Match
 from casebook.runs.known_stacks import read_observations
 from casebook.terminal import plain
 from casebook.worker.machine import rocm_in_use
@@ -36,21 +35,16 @@ class Diagnosis:
         more = () if fix else tuple(entry.more)
         return cls(entry.id, summary or entry.meaning, fix or entry.fix, entry.source, case, message, more=more)
 
-    @classmethod
-    def from_match(cls, match: Match) -> "Diagnosis":
-        return replace(cls.from_error(match.entry, match.message), line=match.line)
-
 
 @dataclass(frozen=True)
 class RelevantCase:
-    case: str
-    title: str
+    case: Case
     standing: Standing
     basis: Basis
 
     @property
     def why(self) -> str:
-        if self.standing == "untested" and (also := conditions_of(self.case).also):
+        if self.standing == "untested" and (also := self.case.scope.also):
             return f"known on this GPU, and depends on {also}"
         if self.standing == "untested":
             return "known on this GPU, with other versions" + "; right on the emulator" * (self.basis == "emulated")
@@ -92,7 +86,7 @@ class DoctorReport:
             affected = [answer for answer in found if answer.standing == "affected"]
             untested = [answer for answer in found if answer.standing == "untested" and answer.seen_on_target]
             if answer := next(iter(affected + untested), None):
-                self.cases.append(RelevantCase(case.name, case.title, answer.standing, answer.basis))
+                self.cases.append(RelevantCase(case, answer.standing, answer.basis))
 
     def as_json(self) -> dict[str, Any]:
         release = release_of(self.facts.rocm)
@@ -104,7 +98,10 @@ class DoctorReport:
             "programs": self.facts.programs,
             "problems": [asdict(problem) for problem in self.problems],
             "notes": [asdict(note) for note in filter(None, [self.doubt, *self.notes])],
-            "cases": [asdict(case) for case in self.cases],
+            "cases": [
+                {"case": it.case.name, "title": it.case.title, "standing": it.standing, "basis": it.basis}
+                for it in self.cases
+            ],
             "checks": self.checks,
         }
 
@@ -120,7 +117,7 @@ class DoctorReport:
         blocks += [_paragraph("Note" if self.problems else "Cannot tell", self.doubt)] if self.doubt else []
         blocks += [_paragraph("Note", note) for note in self.notes]
         if self.cases:
-            lines = [f"  {case.case}: {case.title} ({case.why})" for case in self.cases]
+            lines = [f"  {it.case.name}: {it.case.title} ({it.why})" for it in self.cases]
             blocks.append("\n".join(["Cases that touch this stack; `casebook run CASE` tests one:", *lines]))
         return plain("\n\n".join(filter(None, blocks)))
 

@@ -3,7 +3,6 @@
 from fnmatch import fnmatchcase
 
 from casebook.cases import Case
-from casebook.cases.standing import conditions_of
 from casebook.faults.ledger import Entry
 from casebook.runs.causes import MISHAPS
 from casebook.runs.records import DECIDED, CaseRecord, Finding, StackFacts
@@ -48,5 +47,5 @@ def _main_findings(case: Case, record: CaseRecord, stack: StackFacts) -> list[Fi
 def _why_it_does_not_apply(case: Case, stack: StackFacts) -> str:
     if case.needs_gpu and stack.vendor == "cpu":
         return "the fault needs a GPU"
-    system = conditions_of(case.name).system
+    system = case.scope.system
     return f"the fault is only on {system}" if system and stack.system and system != stack.system else ""

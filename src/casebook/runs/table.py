@@ -1,5 +1,6 @@
-"""Every finding and every upstream report as one table."""
+"""Every finding and every upstream report as one table, and that table as files."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +49,20 @@ def findings_table(found: list[CaseResult], reported: list[Case]) -> pandas.Data
         for it in case.reports
     ]
     return pandas.DataFrame([[row.get(name) for name in COLUMNS] for row in rows], columns=COLUMNS, dtype=object)
+
+
+def as_json(table: pandas.DataFrame) -> str:
+    return json.dumps({"format": 1, "findings": table.to_dict("records")})
+
+
+def as_csv(table: pandas.DataFrame) -> str:
+    cells = pandas.DataFrame([list(map(_no_formula, row)) for row in table.values], columns=table.columns, dtype=object)
+    return str(cells.to_csv(index=False, lineterminator="\r\n"))
+
+
+def _no_formula(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    risky = isinstance(value, str) and (
+        value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))
+    )
+    return f"'{value}" if risky else value

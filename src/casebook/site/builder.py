@@ -14,8 +14,8 @@ from casebook.cases import all_cases, read_text
 from casebook.problems import CasebookError
 from casebook.runs.records import json_schema
 from casebook.runs.store import load_runs
-from casebook.runs.table import findings_table
-from casebook.site import downloads, lookup
+from casebook.runs.table import as_csv, as_json, findings_table
+from casebook.site import lookup
 from casebook.site.chapters import chapter_page, find_lead
 from casebook.site.delivery import check_destination, deliver
 from casebook.site.distribution import download_section, write_wheel
@@ -51,7 +51,7 @@ def build_book(results: list[Path], out: Path) -> list[str]:
         source = Path(scratch).resolve()
         render = Renderer(source / "_build" / "html")
         outline.copy_pages(source)
-        for name, text in _pages(source, evidence, render, complaints).items():
+        for name, text in _pages(source, evidence, render).items():
             (source / name).parent.mkdir(exist_ok=True)
             (source / name).write_text(text, encoding="utf-8")
         download = download_section(write_wheel(render.site / "downloads"), outline.settings)
@@ -60,23 +60,21 @@ def build_book(results: list[Path], out: Path) -> list[str]:
         outline.write(source)
         _run_jupyter_book(source)
         explain_terms(render.site, [f"notebooks/{case.name}.html" for case in cases] + ["book/index.html"])
-        write_stack_pages(evidence, render, complaints)
+        write_stack_pages(evidence, render)
         rows = findings_table(evidence.results, cases)
-        render.store("downloads/findings.csv", downloads.as_csv(rows))
-        render.store("downloads/findings.json", downloads.as_json(rows))
+        render.store("downloads/findings.csv", as_csv(rows))
+        render.store("downloads/findings.json", as_json(rows))
         render.store("downloads/run.schema.json", json.dumps(json_schema(), indent=1))
         render.store("_static/errors-data.js", lookup.errors_script(cases))
         render.store("_static/picker-data.js", lookup.picker_script(evidence))
         deliver(render.site, out)
-    return list(dict.fromkeys(complaints))
+    return list(dict.fromkeys(complaints + evidence.complaints))
 
 
-def _pages(source: Path, evidence: Tables, render: Renderer, complaints: list[str]) -> dict[str, str]:
+def _pages(source: Path, evidence: Tables, render: Renderer) -> dict[str, str]:
     cases = list(evidence.cases.values())
-    leads = [(case, find_lead(case, evidence, complaints)) for case in cases]
-    pages = {
-        f"notebooks/{case.name}.md": chapter_page(case, lead, evidence, render, complaints) for case, lead in leads
-    }
+    leads = [(case, find_lead(case, evidence)) for case in cases]
+    pages = {f"notebooks/{case.name}.md": chapter_page(case, lead, evidence, render) for case, lead in leads}
     gallery = [(case, lead) for case, lead in leads if case.kind != "lesson"]
 
     def computed(line: re.Match[str]) -> str:

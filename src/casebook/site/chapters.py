@@ -1,6 +1,5 @@
 """A chapter: today's prose and code, with the outputs of the run that shows the case best."""
 
-import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,18 +12,17 @@ from typing import Any
 import nbformat
 
 from casebook.cases import Case
-from casebook.cases.parameters import case_code, code_digest, declared_parameters, helpers_of
+from casebook.cases.parameters import assignments_in, case_code, code_digest, declared_parameters, helpers_of
 from casebook.emulator.builds import DEFAULT_RELEASE, RELEASES
 from casebook.faults.reproducer import script_to_offer
 from casebook.figures.style import as_png
-from casebook.problems import CasebookError
 from casebook.project import ROOT
 from casebook.runs.exhibits import Figure, Reproducer
 from casebook.runs.known_stacks import CaseResult
-from casebook.runs.outputs import Output, Picture, StoredCell, read_cells
+from casebook.runs.outputs import Output, Picture, StoredCell
 from casebook.runs.records import INCIDENTAL, CaseRecord
 from casebook.runs.store import LOCAL_RUNS
-from casebook.site.renderer import Renderer, markdown_text
+from casebook.site.renderer import Renderer, escape_markdown
 from casebook.site.stack_pages import STACKS_WITH_FIGURES
 from casebook.site.tables import Tables
 from casebook.survey import picture
@@ -42,9 +40,9 @@ class Lead:
     result: CaseResult
 
 
-def find_lead(case: Case, evidence: Tables, complaints: list[str]) -> Lead | None:
+def find_lead(case: Case, evidence: Tables) -> Lead | None:
     """The fault's picture from the best run that has one. A real picture comes before a planted one."""
-    for result, cells in islice(_best_first(case, evidence, complaints), _RUNS_TO_SEARCH):
+    for result, cells in islice(_best_first(case, evidence), _RUNS_TO_SEARCH):
         pictures = [it for cell in cells for it in cell.outputs if isinstance(it, Picture)]
         marked = pictures[:1] if case.kind == "survey" else [it for it in pictures if it.figure.lead]
         if marked and not result.stale:
@@ -52,9 +50,9 @@ def find_lead(case: Case, evidence: Tables, complaints: list[str]) -> Lead | Non
     return None
 
 
-def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Renderer, complaints: list[str]) -> str:
+def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Renderer) -> str:
     notebook = evidence.notebooks[case.name]
-    shown, stored = _featured(case, evidence, complaints)
+    shown, stored = _featured(case, evidence)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
     outputs = iter(_outputs_for(sources, stored, edits_are_cosmetic=bool(shown and not shown.stale)))
 
@@ -73,7 +71,7 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
     opening = render.block(
         "chapter.opening", case, shown, lead, downloads, beside, target_to_emulate(case), own, of_lead
     )
-    parts = [f"# {markdown_text(case.title)}", opening]
+    parts = [f"# {escape_markdown(case.title.strip())}", opening]
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             parts.append(re.sub(r"\A\s*# .*", "", cell.source))
@@ -134,7 +132,7 @@ def _merit(case: Case, result: CaseResult) -> tuple[Any, ...]:
     on_card = stack.is_amd_hardware and record.verdict != "skipped"
     shown_by = {found.evidence for found in record.findings if found.verdict == "reproduced"}
     emulated = bool(stack.emulator) and record.decided
-    is_local = _is_local(result)
+    is_local = run.folder.parent == LOCAL_RUNS.resolve()
     is_usual = is_local and not _own_parameters(case, record).keys() - INCIDENTAL  # a trial with -p must earn its place
     return (
         not result.stale,
@@ -158,10 +156,6 @@ def _merit(case: Case, result: CaseResult) -> tuple[Any, ...]:
     )
 
 
-def _is_local(result: CaseResult) -> bool:
-    return result.run.folder.parent == LOCAL_RUNS.resolve()
-
-
 def _own_parameters(case: Case, record: CaseRecord) -> dict[str, Any]:
     """The parameters that the run gave another value than today's default."""
     defaults = declared_parameters(case)
@@ -171,28 +165,23 @@ def _own_parameters(case: Case, record: CaseRecord) -> dict[str, Any]:
 def _as_it_ran(source: str, parameters: dict[str, Any]) -> str:
     """The parameters cell, with these values in place of its own."""
     lines = source.encode().split(b"\n")
-    for statement in reversed(ast.parse(source).body):
-        match statement:
-            case ast.Assign([ast.Name(name)], old) | ast.AnnAssign(ast.Name(name), _, ast.expr() as old):
-                if name in parameters:
-                    first, last = old.lineno - 1, old.end_lineno or old.lineno
-                    before, after = lines[first][: old.col_offset], lines[last - 1][old.end_col_offset :]
-                    lines[first:last] = [before + repr(parameters[name]).encode() + after]
+    for name, old in reversed(assignments_in(source)):
+        if name in parameters:
+            first, last = old.lineno - 1, old.end_lineno or old.lineno
+            before, after = lines[first][: old.col_offset], lines[last - 1][old.end_col_offset :]
+            lines[first:last] = [before + repr(parameters[name]).encode() + after]
     return b"\n".join(lines).decode()
 
 
-def _featured(case: Case, evidence: Tables, complaints: list[str]) -> tuple[CaseResult | None, list[StoredCell]]:
-    return next(_best_first(case, evidence, complaints), (None, []))
+def _featured(case: Case, evidence: Tables) -> tuple[CaseResult | None, list[StoredCell]]:
+    return next(_best_first(case, evidence), (None, []))
 
 
-def _best_first(case: Case, evidence: Tables, complaints: list[str]) -> Iterator[tuple[CaseResult, list[StoredCell]]]:
+def _best_first(case: Case, evidence: Tables) -> Iterator[tuple[CaseResult, list[StoredCell]]]:
     candidates = [stack.results[case.name] for stack in evidence.stacks if case.name in stack.results]
     for result in sorted(candidates, key=partial(_merit, case), reverse=True):
-        try:
-            if cells := read_cells(result.run.notebook_path(case.name)):  # a wheel holds only the best notebooks
-                yield result, cells
-        except CasebookError as error:
-            complaints.append(str(error))
+        if cells := evidence.stored_cells(result):
+            yield result, cells
 
 
 def _code(cell: Any, parameters: dict[str, Any]) -> str:
@@ -204,7 +193,7 @@ def _code(cell: Any, parameters: dict[str, Any]) -> str:
         return listing
     defined = re.findall(r"^def (\w+)", cell.source, re.M)
     label = "Parameters" if "parameters" in tags else "Code" + (f": {', '.join(defined)}" if defined else "")
-    return f"{fence}`{{dropdown}} {markdown_text(label)}\n:class-container: plumbing\n\n{listing}\n{fence}`"
+    return f"{fence}`{{dropdown}} {escape_markdown(label)}\n:class-container: plumbing\n\n{listing}\n{fence}`"
 
 
 def _files_beside(case: Case) -> list[Path]:

@@ -7,8 +7,9 @@ from casebook.cases import Case
 from casebook.cases.error_index import entries
 from casebook.cases.facts import KnownError
 from casebook.doctor.matcher import UNKNOWN, all_advice
-from casebook.doctor.products import Target, product_table
+from casebook.doctor.products import product_table
 from casebook.site.renderer import escape_markdown
+from casebook.worker.machine import INTEGRATED
 
 
 def error_index(cases: list[Case]) -> str:
@@ -38,10 +39,11 @@ def gpu_table() -> str:
     rows: dict[bool, list[str]] = {False: header.copy(), True: header.copy()}
     for arch, target in table.targets.items():
         offered = "yes" if arch in table.torch.archs else "not listed"
-        for products, status in ((target.supported, "supported"), (target.others, _status_of_others(target))):
+        status_of_others = "wheels only" if target.built else "no wheels"
+        for products, status in ((target.supported, "supported"), (target.others, status_of_others)):
             if products:
                 cells = [", ".join(products), f"`{arch}`", target.family, status, offered]
-                rows[target.integrated].append(f"| {' | '.join(cells)} |")
+                rows[arch in INTEGRATED].append(f"| {' | '.join(cells)} |")
     sources = "\n".join(f"- [{source.title}]({source.url})" for source in table.sources)
     cards, integrated = "\n".join(rows[False]), "\n".join(rows[True])
     return f"""# Find your GPU's target
@@ -84,10 +86,6 @@ Read on {table.checked}.
 """
 
 
-def _status_of_others(target: Target) -> str:
-    return "wheels only" if target.built else "no wheels"
-
-
 def _section(entry: KnownError, titles: dict[str, str]) -> str:
     blocks = [f"(error-{entry.id})=\n### {_code(entry.strings[0])}"]
     if entry.strings[1:]:
@@ -113,18 +111,15 @@ def _sources(entry: KnownError) -> str:
 
 
 def _link(url: str) -> str:
-    return f"[{escape_markdown(_link_text(url))}](<{url}>)"
+    text = url.split("/")[2]
+    if thread := re.match(r"https://github\.com/([\w.-]+/[\w.-]+)(?:/(?:issues|pull)/(\d+))?", url):
+        text = thread[1] + (f" #{thread[2]}" if thread[2] else "")
+    return f"[{escape_markdown(text)}](<{url}>)"
 
 
 def _symptom(case: Case) -> str:
     chapter = f"[{escape_markdown(case.title)}](/notebooks/{case.name})"
     return f"- {chapter}. {_prose(case.symptom)} **Fix.** {_prose(case.workaround)}"
-
-
-def _link_text(url: str) -> str:
-    if thread := re.match(r"https://github\.com/([\w.-]+/[\w.-]+)(?:/(?:issues|pull)/(\d+))?", url):
-        return thread[1] + (f" #{thread[2]}" if thread[2] else "")
-    return url.split("/")[2]
 
 
 def _code(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from casebook.cases import Case
 from casebook.cases.error_index import IndexEntry, entries
 from casebook.cases.releases import release_name, release_of, release_order
-from casebook.cases.standing import Assessment, assess, conditions_of
+from casebook.cases.standing import Assessment, assess
 from casebook.current_release import ROCM
 from casebook.doctor import circumstances, error_lines, matcher, pasted_text
 from casebook.doctor.products import product_table
@@ -102,11 +102,11 @@ def picker_script(evidence: Tables) -> str:
 
 
 def _described(case: Case) -> dict[str, str]:
-    needs = conditions_of(case.name)
-    conditions = [f"Only on {needs.system}."] * bool(needs.system)
-    for name, versions in case.scope.packages.items():
+    scope = case.scope
+    conditions = [f"Only on {scope.system}."] * bool(scope.system)
+    for name, versions in scope.packages.items():
         conditions.append(f"It depends on the version of {name}: `{versions}` has it.")
-    conditions += [f"It depends on {needs.also}."] * bool(needs.also)
+    conditions += [f"It depends on {scope.also}."] * bool(scope.also)
     return {
         "name": case.name,
         "title": case.title,
@@ -121,7 +121,7 @@ def _heading(case: Case, found: Assessment) -> str:
     """The picker's heading for a standing. It has two of its own for what is untested."""
     if found.standing != "untested":
         return found.standing
-    needs = conditions_of(case.name)
-    if found.depends_on_packages or ((needs.system or needs.also) and (found.seen_on_target or not case.scope.archs)):
+    scope = case.scope
+    if found.depends_on_packages or ((scope.system or scope.also) and (found.seen_on_target or not scope.archs)):
         return "depends"
     return "right when emulated" if found.basis == "emulated" else "untested"

@@ -19,11 +19,6 @@ def with_code_spans(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(plain_numbers(text)))))
 
 
-def markdown_text(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    return escape_markdown(text.strip())
-
-
 def escape_markdown(text: str) -> str:
     """Escape a piece of a line for Markdown, and keep its outer spaces."""
     return "".join(f"\\{letter}" if letter in string.punctuation else letter for letter in re.sub(r"\s+", " ", text))

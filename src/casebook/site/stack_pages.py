@@ -2,8 +2,6 @@
 
 from markupsafe import escape
 
-from casebook.problems import CasebookError
-from casebook.runs.outputs import read_cells
 from casebook.site.renderer import Renderer, raw_block
 from casebook.site.tables import Tables
 
@@ -24,7 +22,7 @@ html_theme.sidebar_secondary.remove: true
 """
 
 
-def write_stack_pages(evidence: Tables, render: Renderer, complaints: list[str]) -> None:
+def write_stack_pages(evidence: Tables, render: Renderer) -> None:
     stencil_file = render.site / f"{STENCIL}.html"
     head, tail = stencil_file.read_text(encoding="utf-8").split(_BODY)
     stencil_file.unlink()
@@ -36,11 +34,7 @@ def write_stack_pages(evidence: Tables, render: Renderer, complaints: list[str])
     for position, stack in enumerate(evidence.stacks):
         with_figures = []
         for case, result in stack.results.items() if position < STACKS_WITH_FIGURES else []:
-            try:
-                cells = read_cells(result.run.notebook_path(case))
-            except CasebookError as error:
-                complaints.append(str(error))
-                continue
+            cells = evidence.stored_cells(result)
             if not any(cell.outputs for cell in cells):
                 continue
             body = render.html("stack.outputs_page", stack, result, cells)

@@ -1,7 +1,7 @@
 """All that is known: the runs gathered by stack, upstream's reports, and the tables computed from both."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +11,9 @@ from casebook.cases import Case
 from casebook.cases.facts import UpstreamReport
 from casebook.cases.parameters import read_notebook
 from casebook.cases.releases import release_name, release_order
-from casebook.runs.known_stacks import CaseResult, gather
+from casebook.problems import CasebookError
+from casebook.runs.known_stacks import CaseResult, KnownStack, gather
+from casebook.runs.outputs import StoredCell, read_cells
 from casebook.runs.records import DECIDED, Finding, StackFacts
 from casebook.runs.store import Run
 
@@ -29,22 +31,16 @@ class GridCell:
     partial: bool = False  # clean, but some of its checks were skipped
     override: str = ""  # the setting under which the GPU posed as its row's target
     mistake: bool = False  # the caller's, so it is no verdict on the stack
+    ran_on_amd: Sequence[str] = ()  # on an emulator, the operators that AMD's kernels ran
 
 
 @dataclass(frozen=True)
 class Row:
-    arch: str
-    rocm: str
-    cells: dict[str, GridCell]  # by case
+    arch: str = ""
+    rocm: str = ""
+    override: str = ""
     label: str = ""
-    override: str = field(default="", kw_only=True)
-
-
-@dataclass(frozen=True)
-class EmulatedRow(Row):
-    """One target with one build of the libraries."""
-
-    ran: dict[str, list[str]] = field(default_factory=dict)  # by case: the operators that AMD's kernels ran
+    cells: dict[str, GridCell] = field(default_factory=dict, compare=False)  # by case
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,17 @@ class Tables:
         self.cases = {case.name: case for case in cases}
         self.notebooks: dict[str, NotebookNode] = {case.name: read_notebook(case) for case in cases}
         self.stacks, self.results = gather(cases, runs)
+        self.complaints: list[str] = []  # a line for each stored notebook that could not be read
         for stack in self.stacks:  # in the book's order
             stack.results = {name: stack.results[name] for name in self.columns if name in stack.results}
+
+    def stored_cells(self, result: CaseResult) -> list[StoredCell]:
+        """The result's notebook. It is empty if it is damaged, or if a wheel had no room for it."""
+        try:
+            return read_cells(result.run.notebook_path(result.record.case))
+        except CasebookError as error:
+            self.complaints.append(str(error))
+            return []
 
     @cached_property
     def columns(self) -> list[str]:
@@ -75,24 +80,20 @@ class Tables:
 
     @cached_property
     def measured(self) -> list[Row]:
-        results = [result for stack in self.stacks if stack.facts.is_amd_hardware for result in stack.results.values()]
-        return _rows((r.run.stack.arch or "", r.run.stack.rocm or "", r.record.case, _cell(r)) for r in results)
+        return _rows(
+            (Row(stack.facts.arch or "", release_name(stack.facts.rocm), stack.facts.override or ""), _cells(stack))
+            for stack in self.stacks
+            if stack.facts.is_amd_hardware
+        )
 
     @cached_property
-    def emulated(self) -> list[EmulatedRow]:
+    def emulated(self) -> list[Row]:
         """A row for each emulator, target and build. None is ever merged with a card's."""
-        rows: dict[str, EmulatedRow] = {}
-        for stack in self.stacks:
-            facts = stack.facts
-            for case, result in stack.results.items() if facts.emulator else []:
-                if cell := _cell(result):
-                    blank = EmulatedRow(facts.arch or "", release_name(facts.rocm), {}, facts.label)
-                    row = rows.setdefault(facts.label, blank)
-                    row.cells[case] = min(row.cells.get(case, cell), cell, key=_precedence)
-                    if row.cells[case] is cell:
-                        row.ran[case] = result.ran_on_amd
-        by_target = sorted(rows.values(), key=lambda row: row.arch)
-        return sorted(by_target, key=lambda row: release_order(row.rocm), reverse=True)
+        return _rows(
+            (Row(stack.facts.arch or "", release_name(stack.facts.rocm), label=stack.facts.label), _cells(stack))
+            for stack in self.stacks
+            if stack.facts.emulator
+        )
 
     @cached_property
     def examined(self) -> dict[str, list[tuple[str, GridCell]]]:
@@ -110,7 +111,7 @@ class Tables:
     @cached_property
     def reported(self) -> list[Row]:
         return _rows(
-            (report.arch, report.rocm, case.name, _reported_cell(case, report))
+            (Row(report.arch, release_name(report.rocm)), {case.name: _reported_cell(case, report)})
             for case in self.cases.values()
             for report in case.reports
         )
@@ -120,9 +121,8 @@ class Tables:
         rows = []
         for stack in self.stacks:
             if stack.facts.is_control:
-                cells = {case: cell for case, result in stack.results.items() if (cell := _cell(result))}
                 torch = stack.facts.packages.get("torch")
-                rows.append(Row("", "", cells, stack.facts.label + (f", torch {torch}" if torch else "")))
+                rows.append(Row(label=stack.facts.label + (f", torch {torch}" if torch else ""), cells=_cells(stack)))
         return rows
 
     def mistakes(self, case: str) -> list[MistakeRow]:
@@ -145,13 +145,25 @@ class Tables:
         return archs, [(rocm, grid[rocm]) for rocm in sorted(grid, key=release_order, reverse=True)]
 
 
+def _cells(stack: KnownStack) -> dict[str, GridCell]:
+    return {case: cell for case, result in stack.results.items() if (cell := _cell(result))}
+
+
 def _cell(result: CaseResult) -> GridCell | None:
     if not (verdict := result.record.verdict):
         return None
     checks = [found for found in result.record.findings if found.tests_stack and not found.survey]
     edge = next(filter(None, map(_edge, checks)), "")
     override = result.run.stack.override or ""
-    return GridCell(verdict, result.link, stale=result.stale, edge=edge, partial=result.partial, override=override)
+    return GridCell(
+        verdict,
+        result.link,
+        stale=result.stale,
+        edge=edge,
+        partial=result.partial,
+        override=override,
+        ran_on_amd=result.ran_on_amd,
+    )
 
 
 def _edge(found: Finding) -> str:
@@ -170,11 +182,12 @@ def _precedence(cell: GridCell) -> tuple[int, bool, bool]:
     return PRECEDENCE.index(cell.verdict), cell.stale, cell.partial
 
 
-def _rows(entries: Iterable[tuple[str, str, str, GridCell | None]]) -> list[Row]:
-    grouped: dict[tuple[str, str, str], dict[str, GridCell]] = defaultdict(dict)
-    for arch, rocm, case, cell in entries:
-        if cell:
-            cells = grouped[arch, release_name(rocm), cell.override]
-            cells[case] = min(cells.get(case, cell), cell, key=_precedence)
-    order = sorted(sorted(grouped), key=lambda key: release_order(key[1]), reverse=True)
-    return [Row(arch, rocm, grouped[arch, rocm, override], override=override) for arch, rocm, override in order]
+def _rows(entries: Iterable[tuple[Row, dict[str, GridCell]]]) -> list[Row]:
+    """Fill blank rows with cells, and merge the rows that are alike. The newest release comes first."""
+    rows: dict[Row, Row] = {}
+    for blank, cells in entries:
+        for case, cell in cells.items():
+            shown = rows.setdefault(blank, blank).cells
+            shown[case] = min(shown.get(case, cell), cell, key=_precedence)
+    by_target = sorted(rows, key=lambda row: (row.arch, row.override))
+    return sorted(by_target, key=lambda row: release_order(row.rocm), reverse=True)

@@ -6,20 +6,12 @@ from typing import Any
 from casebook.targets.inventory import GpuFile, Inventory
 from casebook.targets.target_ids import runs_on, sorted_targets
 
+_FILE_FIELDS = ("path", "targets", "kind", "bundles", "group", "note")
+
 
 def as_json(inventory: Inventory, gpus: list[str]) -> dict[str, Any]:
     return {
-        "files": [
-            {
-                "path": f.path,
-                "targets": f.targets,
-                "kind": f.kind,
-                "bundles": f.bundles,
-                "group": f.group,
-                "note": f.note,
-            }
-            for f in inventory.files
-        ],
+        "files": [{name: getattr(file, name) for name in _FILE_FIELDS} for file in inventory.files],
         "need": gpus,
         "missing": sorted({path for gpu in gpus for path in inventory.missing(gpu)}),
         "not_offered": sorted({path for gpu in gpus for path in inventory.not_offered(gpu)}),
