@@ -18,4 +18,6 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - uses: mamba-org/setup-micromamba@v2  # for the test on Python 3.8
+        if: matrix.tests == 'slow'
       - run: .ci/run -m "${{ matrix.tests }}"

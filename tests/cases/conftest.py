@@ -47,9 +47,11 @@ torch.cuda.get_device_properties = lambda _: SimpleNamespace(name="Pretend GPU",
 
 class Run:
     def __init__(self, ended, folder):
-        assert ended.returncode in (0, 1) or "No check reached a verdict" in ended.stderr, ended.stderr
+        assert ended.stdout, ended.stderr
         self.status, self.findings = ended.returncode, json.loads(ended.stdout)["findings"]
-        assert not [finding for finding in self.findings if finding["check"] == "notebook"], self.findings
+        self.states = {entry["state"] for entry in json.loads(ended.stdout)["ledger"]}
+        # It may exit with 2 because a check fell short, as on small sizes, but never because something broke.
+        assert not [it for it in self.findings if it.get("cause") in ("stopped", "lost link")], self.findings
         [notebook] = folder.glob("*/cases/*.ipynb")
         outputs = [output for cell in json.loads(notebook.read_text())["cells"] for output in cell.get("outputs", [])]
         self.exhibits = [

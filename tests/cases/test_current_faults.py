@@ -113,7 +113,7 @@ def workarounds(run, evidence):
 @pytest.mark.slow
 def test_a_healthy_stack_passes_and_the_model_is_caught(run_case, name):
     run = run_case(name, *CASES[name][0])
-    assert run.status == 0
+    assert run.status == (2 if name in OUT_OF_REACH else 0)
     assert set(run.verdicts("device").values()) == {"inconclusive" if name in OUT_OF_REACH else "clean"}
     assert all(f["measurements"]["passed"] for f in run.findings if f["verdict"] == "inconclusive")
     assert set(run.verdicts("model").values()) == (set() if name in FROM_REAL_KERNELS else {"reproduced"})

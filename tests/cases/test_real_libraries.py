@@ -61,7 +61,7 @@ def test_miopens_im2col_is_wrong_only_with_the_long_of_windows(run_emulated):
     assert [row[1][0] for row in run.table("compiled in three ways", "emulated")] == ["✓", "✗", "✓"]
     # A pass on Linux does not clear Windows, and the fault of Windows does not count against Linux.
     assert list(run.verdicts("emulated").values()) == ["inconclusive"] * 3 + ["reproduced"]
-    assert run.status == 2
+    assert (run.status, run.states) == (0, {"does not apply"})
     without_gemm = run.table("Workarounds", "emulated")[0][1]
     assert without_gemm.startswith("✓") and "no AMD kernel" not in without_gemm
 

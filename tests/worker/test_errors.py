@@ -37,7 +37,7 @@ MESSAGES = [
         "refusal",
         "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED",
     ),
-    ("refusal", "CUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `hipblasLtMatmulAlgoGetHeuristic(handle)`"),
+    ("library", "CUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `hipblasLtMatmulAlgoGetHeuristic(handle)`"),
     # ATen/miopen/Exceptions.h, and MIOpen's own errors.hpp
     ("library", "miopenStatusUnknownError"),
     ("library", "miopenStatusBadParm"),

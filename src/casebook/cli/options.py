@@ -1,10 +1,31 @@
 """Options that several commands share."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from casebook.problems import CasebookError, require_writable
+
+
+def _report_file(path: Path | None) -> Path | None:
+    if path:
+        require_writable(path.parent)
+    return path
+
+
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1e9:
+        raise CasebookError(f"--timeout must be a number of seconds above 0, not {value:g}.")
+    return value
+
+
+def time_limit(help: str) -> Any:
+    return typer.Option(metavar="SECONDS", callback=_seconds, help=help)
+
+
+_report = partial(typer.Option, metavar="FILE", dir_okay=False, callback=_report_file)
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("-p", "--parameter", metavar="NAME=VALUE", help="Set a notebook parameter.")
@@ -24,5 +45,5 @@ Accept = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file o
 AllowDifferences = Annotated[
     bool, typer.Option("--allow-differences", help="Exit 0 though the two sides did not test the same things.")
 ]
-Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write Markdown, for a pull request.")]
-Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML, for CI.")]
+Markdown = Annotated[Path | None, _report(help="Also write Markdown, for a pull request.")]
+Junit = Annotated[Path | None, _report(help="Also write JUnit XML, for CI.")]

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from casebook.runs.causes import Failure
 from casebook.search import Rate, Search, search
@@ -12,6 +12,7 @@ from casebook.stack import Evidence, Outcome, Probe, Stack
 
 Point = Mapping[str, Any]  # a value for each axis that is varied
 Signature = Callable[[Outcome], bool]
+Caller = Callable[..., Outcome]  # makes the call at a point, with options for `Stack.probe`
 
 _GRID_LIMITS = (65_535, 65_536)
 
@@ -42,11 +43,6 @@ def shows_fault(outcome: Outcome, signature: Signature) -> bool | None:
     if outcome.status not in ("skipped", "unsupported", "lost") and signature(outcome):
         return True
     return False if outcome.ok else None
-
-
-class Caller(Protocol):
-    def __call__(self, point: Point, /, **options: Any) -> Outcome:
-        """Makes the call at this point. The options are those of `Stack.probe`."""
 
 
 class Attempt(NamedTuple):

@@ -1,7 +1,6 @@
 """A gate's answer as Markdown for a pull request, and as JUnit for CI."""
 
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import junitparser
 
 from casebook.faults.ledger import Entry, EntryState, Ledger
 from casebook.privacy import scrub
-from casebook.problems import CasebookError
 from casebook.terminal import plain
 
 # By an entry's state, and whether it bears on the exit status. In the order of the Markdown's rows.
@@ -68,22 +66,10 @@ class GateReport:
         return bytes(document.tostring())
 
     def write(self, markdown: Path | None, junit: Path | None) -> None:
-        if markdown:
-            markdown.write_text(self.as_markdown(), encoding="utf-8")
-        if junit:
-            junit.write_bytes(self.as_junit())
-
-
-def require_writable(*paths: Path | None) -> None:
-    """Now, and not after minutes of work."""
-    for path in filter(None, paths):
-        if path.is_dir():
-            raise CasebookError(f"{path} is a folder. Name the report's file.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise CasebookError(f"Cannot write {path}: {error.strerror}.") from None
+        for path, content in ((markdown, self.as_markdown().encode()), (junit, self.as_junit())):
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
 
 
 def _line(text: str) -> str:

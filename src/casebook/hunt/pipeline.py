@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
@@ -22,7 +21,7 @@ from casebook.hunt.watch.gaps import untested_cases
 from casebook.hunt.watch.script import libraries_for, read_script
 from casebook.hunt.watch.session import Session, script_stack
 from casebook.privacy import scrub_strings
-from casebook.problems import CasebookError
+from casebook.problems import CasebookError, require_writable
 from casebook.runs.store import write_whole
 from casebook.stack.named import NamedStack
 from casebook.terminal import progress
@@ -38,7 +37,7 @@ def hunt(command: Command, chosen: NamedStack, out: Path | None, seconds: float 
     # Where torchrun has started the hunt itself, each rank has a hunt of its own.
     own_rank = int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ and launch.launcher is None else None
     out = out if own_rank is None else out / f"rank{own_rank}"
-    _require_writable(out)
+    require_writable(out)
     if chosen.emulate and launch.launcher is not None:
         raise CasebookError("The emulator is one card with no RCCL, so torchrun cannot use it. Hunt one process.")
     libraries = libraries_for(script, Path() if launch.module else None) if chosen.emulate else []
@@ -91,12 +90,3 @@ def _follow_up(hunt: Hunt, session: Session, cases: list[Case], out: Path) -> It
 def _save(hunt: Hunt, out: Path) -> None:
     if hunt.faults:
         write_whole(out / "hunt.json", json.dumps(scrub_strings(hunt.as_json()), indent=2))
-
-
-def _require_writable(out: Path) -> None:
-    """Now, and not after minutes of work. The folder itself is made only if there is something to put in it."""
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise CasebookError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None

@@ -62,9 +62,9 @@ def add_up(counts: Iterable[Activity | Operators | None]) -> Operators | None:
     return Operators.model_validate({"on_amd": on_amd, "on_cpu": on_cpu}) if known else None
 
 
-def _without_null(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
-    """Leaves out later keys when empty. Folders and pages are named for digests of the first, which must not move."""
-    return {name: value for name, value in fields.items() if name not in keys or value is not None}
+def _later_key(**options: Any) -> Any:
+    """A field that is left out when null, as folders and pages are named for digests of the first keys."""
+    return Field(default=None, exclude_if=lambda value: value is None, **options)
 
 
 class Finding(BaseModel):
@@ -75,18 +75,17 @@ class Finding(BaseModel):
     evidence: Evidence
     verdict: Verdict
     reason: str = Field(default="", max_length=4000)
-    cause: Cause | None = Field(default=None, description="Why it is inconclusive or skipped.")
+    cause: Cause | None = _later_key(description="Why it is inconclusive or skipped.")
     boundary: Boundary | None = None
     measurements: dict[str, JsonValue] = {}
     blames_stack: bool = Field(default=True, description="False where reproducing shows a caller's mistake.")
-    operators: Operators | None = None
-    survey: Surveyed | None = None
+    operators: Operators | None = _later_key()
+    survey: Surveyed | None = _later_key()
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: Any) -> Any:
-        fields = dump(self)
-        fields |= {} if "cause" in self.model_fields_set else {"cause": None}  # an older run is written as it was
-        return _without_null(fields, "cause", "operators", "survey")
+        """An older run is written as it was, without the cause that was read from its reason."""
+        return {key: value for key, value in dump(self).items() if key != "cause" or key in self.model_fields_set}
 
     @model_validator(mode="after")
     def _has_reason(self) -> Self:
@@ -142,13 +141,9 @@ class StackFacts(BaseModel):
     packages: dict[Label, Label] = {}
     python: Label | None = None
     system: Label | None = None
-    emulator: EmulatorFacts | None = None
-    driver: Label | None = Field(default=None, description="The amdgpu module's version, or that of its kernel.")
-    override: Label | None = Field(default=None, description="HSA_OVERRIDE_GFX_VERSION=VALUE. `arch` is then a pose.")
-
-    @model_serializer(mode="wrap")
-    def _stored(self, dump: Any) -> Any:
-        return _without_null(dump(self), "emulator", "driver", "override")
+    emulator: EmulatorFacts | None = _later_key()
+    driver: Label | None = _later_key(description="The amdgpu module's version, or that of its kernel.")
+    override: Label | None = _later_key(description="HSA_OVERRIDE_GFX_VERSION=VALUE. `arch` is then a pose.")
 
     @model_validator(mode="after")
     def _emulates_amd(self) -> Self:
@@ -222,16 +217,12 @@ class CaseRecord(BaseModel):
 
     case: Name
     code: Label = Field(description="A digest of the notebook's code, without its prose and comments.")
-    revision: int | None = Field(default=None, ge=1, description="The case's declared revision. Absent means 1.")
-    oracle: int | None = Field(default=None, ge=1, description="The version of the oracle. Absent means 1.")
+    revision: int | None = _later_key(ge=1, description="The case's declared revision. Absent means 1.")
+    oracle: int | None = _later_key(ge=1, description="The version of the oracle. Absent means 1.")
     parameters: dict[str, JsonValue] = {}
     seconds: float = Field(ge=0, allow_inf_nan=False)
     findings: list[Finding]
     error: str | None = Field(default=None, max_length=4000, description="Why the notebook stopped early, if it did.")
-
-    @model_serializer(mode="wrap")
-    def _stored(self, dump: Any) -> Any:
-        return _without_null(dump(self), "revision", "oracle")
 
     @model_validator(mode="after")
     def _findings_are_its_own(self) -> Self:

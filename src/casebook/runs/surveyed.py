@@ -1,8 +1,9 @@
 """What a finding of the operator survey keeps: the state of each cell that was tried, and how to repeat a fault."""
 
-from typing import Annotated, Any, Literal, get_args
+from operator import not_
+from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, Field, model_serializer
+from pydantic import BaseModel, Field
 
 Limit = Literal["small", "odd", "round", "2^16", "2^20", "2^24", "2^31", "2^32"]
 FailedState = Literal["wrong", "crashed", "device error"]
@@ -63,13 +64,8 @@ class Surveyed(BaseModel):
     backward: bool
     cells: dict[CellState, list[Text]] = Field(default={}, description='As in "2^16 rows=65541 float16 plain".')
     unreached: dict[Limit, dict[Untried, int]] = Field(default={}, description="How many cells never ran, and why.")
-    refusals: dict[Text, Text] = Field(default={}, description="Each different refusal, by its first cell.")
+    refusals: dict[Text, Text] = Field(default={}, exclude_if=not_, description="Each refusal, by its first cell.")
     fault: SurveyFault | None = None
-
-    @model_serializer(mode="wrap")
-    def _stored(self, dump: Any) -> Any:
-        """Leave out the later key when it is empty, as a published run's folder is named for a digest of this."""
-        return {name: value for name, value in dump(self).items() if value or name != "refusals"}
 
     @property
     def states(self) -> dict[str, CellState]:

@@ -1,24 +1,6 @@
 """What the emulator did during a probe."""
 
 from dataclasses import dataclass, field
-from typing import NotRequired, Self, TypedDict
-
-
-class KernelReply(TypedDict):
-    name: str
-    grid: list[int]
-    block: list[int]
-    launches: int
-    id_reads: NotRequired[list[str]]
-
-
-class ActivityReply(TypedDict, total=False):
-    """An `Activity`, as it crosses the link."""
-
-    on_amd: dict[str, dict[str, int]]
-    on_cpu: dict[str, int]
-    kernels: list[KernelReply]
-    lacks: list[str]
 
 
 @dataclass(frozen=True)
@@ -38,14 +20,6 @@ class Activity:
     on_cpu: dict[str, int] = field(default_factory=dict)  # calls on the device's tensors that no library was given
     kernels: list[Kernel] = field(default_factory=list)
     lacks: list[str] = field(default_factory=list)  # instructions, HIP calls and kinds of launch, by name
-
-    @classmethod
-    def from_reply(cls, fields: ActivityReply) -> Self:
-        kernels = [
-            Kernel(it["name"], tuple(it["grid"]), tuple(it["block"]), it["launches"], tuple(it.get("id_reads", ())))
-            for it in fields.get("kernels", [])
-        ]
-        return cls(fields.get("on_amd", {}), fields.get("on_cpu", {}), kernels, fields.get("lacks", []))
 
     @property
     def tallest(self) -> Kernel | None:

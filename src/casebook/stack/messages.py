@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from casebook.stack.activity import ActivityReply
 from casebook.worker.errors import ErrorKind
 
 Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "unsupported", "lost"]
@@ -41,4 +40,4 @@ class Reply(TypedDict):
     error_kind: NotRequired[ErrorKind]  # if the probe raised
     exit_status: NotRequired[int | None]  # if the worker died: negative for a signal
     stderr: NotRequired[str]
-    activity: NotRequired[ActivityReply]
+    activity: NotRequired[dict[str, Any]]  # the fields of an `Activity`

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
+from pydantic import TypeAdapter
+
 from casebook.problems import CasebookError
 from casebook.stack.activity import Activity
 from casebook.stack.link import LOST_LINK, Link, LinkError, StackCrashed
@@ -20,6 +22,7 @@ Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Probe = Callable[..., Any]
 
 EMULATOR_PATIENCE = 10  # every time-out is this many times longer on an emulator
+_ACTIVITY = TypeAdapter(Activity)
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ def _outcome_of(reply: Reply) -> Outcome:
         reply.get("value"),
         reply["detail"],
         reply.get("stderr", ""),
-        activity=Activity.from_reply(reply["activity"]) if "activity" in reply else None,
+        activity=_ACTIVITY.validate_python(reply["activity"]) if "activity" in reply else None,
         error_kind=reply.get("error_kind"),
         exit_status=reply.get("exit_status"),
     )

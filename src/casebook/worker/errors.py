@@ -17,6 +17,8 @@ _SIGNS: tuple[tuple[ErrorKind, str], ...] = (
     ("memory", r"out[ _]?of[ _]?memory|\bMemoryError|can(?:'t|not) allocate memory|not enough memory|bad_alloc"),
     ("memory", r"ALLOC(?:ATION)?_?FAILED|rocblas_status_memory_error|hipErrorMemoryAllocation"),
     ("memory", r"Resource_?Exhausted|OOM when allocating"),
+    # torch sends a product to a BLAS library only once it has checked it, so that library has no right to refuse.
+    ("library", r"blas(?:lt)?_status_not_(?:supported|implemented)"),
     ("refusal", rf"(?:{_LIBRARY})_?(?:status_?)?(?:not_?supported|not_?implemented|UnsupportedOp)"),
     ("refusal", r"device-side assert triggered|invalid device ordinal|no (?:ROCm|CUDA)-capable device"),
     ("refusal", r"when stream is capturing|previous error during capture"),

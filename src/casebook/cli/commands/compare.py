@@ -22,10 +22,8 @@ def command(
     """Say what was fixed, what regressed and which edges moved. Exits 1 on a regression."""
     from casebook.gate.acceptances import read_acceptances
     from casebook.gate.comparison import compare
-    from casebook.gate.reports import require_writable
     from casebook.runs.publication import opened_run
 
-    require_writable(markdown, junit)
     with opened_run(old) as before, opened_run(new) as after:
         found = compare(before, after, read_acceptances(accept), allow_differences)
     found.as_report().write(markdown, junit)

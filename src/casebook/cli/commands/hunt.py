@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from casebook.cli.answer import finish
-from casebook.cli.options import AsJson, Emulate, Python, Rocm
+from casebook.cli.options import AsJson, Emulate, Python, Rocm, time_limit
 
 # The options of `python` and `torchrun` come through among the words.
 PARSING = {"ignore_unknown_options": True}
@@ -26,7 +26,7 @@ def command(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a new folder in hunts.")] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="Stop the script after this long. Default: 300, or 3000 when emulated."),
+        time_limit("Stop the script after this long. Default: 300, or 3000 when emulated."),
     ] = None,
     as_json: AsJson = False,
     emulate: Emulate = None,
@@ -43,13 +43,10 @@ def command(
     from casebook.hunt.summary import summary
     from casebook.hunt.watch.command import read_command
     from casebook.hunt.watch.gaps import coverage
-    from casebook.problems import CasebookError
     from casebook.stack.activated import activated_python
     from casebook.stack.named import NamedStack
     from casebook.terminal import plain
 
-    if timeout is not None and not 0 < timeout < 1e9:
-        raise CasebookError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
     after_dashes = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
     program = read_command(words, after_dashes, ranks)
     if python is None and emulate is None:
