@@ -13,7 +13,7 @@ sound_import = builtins.__import__
 
 def spoil(name, *arguments, **options):
     module = sound_import(name, *arguments, **options)
-    if name == "tensorflow" and arguments and (arguments[0] or {{}}).get("__name__") == "probe":
+    if name == "tensorflow" and arguments and (arguments[0] or {{}}).get("__name__") == "casebook.worker.link.server":
         builtins.__import__ = sound_import
         with open({tally!r}, "ab") as tally:
             tally.write(b".")

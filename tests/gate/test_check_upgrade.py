@@ -117,7 +117,7 @@ def test_an_accepted_fault_opens_the_gate_and_stays_in_the_reports(check, tmp_pa
     (tmp_path / "known.toml").write_text('[[accept]]\nop = "*conv2d"\nlayer = "stem"\nreason = "ticket 7"')
     status, answer = check(WRONG, "--accept", "known.toml", "--markdown", "gate.md", "--junit", "gate.xml")
     assert (status, answer["regressions"], answer["accepted"][0]["reason"]) == (0, [], "ticket 7")
-    assert "| accepted | `wrong` |" in (tmp_path / "gate.md").read_text()
+    assert "| known fault | `wrong` |" in (tmp_path / "gate.md").read_text()
     [suite] = junitparser.JUnitXml.fromfile(str(tmp_path / "gate.xml"))
     assert suite.failures == 0 < suite.skipped < suite.tests
 
