@@ -52,7 +52,7 @@ def test_a_faulty_stack_gets_its_exact_edge(run_case, python_with, shape, edge, 
 
 def test_a_healthy_stack_is_quiet_and_the_reproducer_tells_the_two_apart(run_case, python_with, tmp_path):
     status, found = run_case()
-    assert status == 0
+    assert status == 2
     assert (list(found), found["device"]["verdict"]) == (["device"], "inconclusive")
     assert "524,288" in found["device"]["reason"]  # too small to reach the fault, so not clean
 

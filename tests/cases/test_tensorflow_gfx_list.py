@@ -42,7 +42,7 @@ def test_the_real_wheels_bisect_to_the_release_with_the_missing_comma(run_case):
 def test_only_a_drop_to_the_cpu_that_the_list_caused_is_the_fault(run_case, pretend_gpu, place, ignored, verdict):
     stack = pretend_gpu(TENSORFLOW.format(place=place, ignored=ignored), arch="gfx1100")
     run = run_case("tensorflow-gfx-list", python=stack, offline=True)
-    assert run.status == ["clean", "reproduced", "inconclusive"].index(verdict)
+    assert run.status == (place == "CPU:0")  # a drop to the CPU for another cause is the stack's failure too
     assert run.finding(PLACE)["verdict"] == verdict
     assert f"computes on {place}" in run.finding(PLACE)["reason"]
     assert set(run.verdicts("artifact").values()) == {"skipped"}

@@ -64,7 +64,7 @@ class RightUpTo:
     def __init__(self, edge, then="wrong"):
         self.edge, self.then = edge, then
 
-    def probe(self, _, fresh, rows):
+    def probe(self, _, rows, fresh=False):
         return Outcome("ok" if rows <= self.edge else self.then, {}, "no room", evidence=self.evidence)
 
 

@@ -1,5 +1,7 @@
 import json
 
+from casebook.project import ROOT
+
 CODE = """
 import json, re, torch
 from kernel_pictures import instruction_rows, wave_count
@@ -20,7 +22,7 @@ print(json.dumps({
 
 
 def test_each_workgroup_is_seen_to_write_the_one_tile_that_its_kernels_name_promises(emulated):
-    done = emulated(CODE, libraries=["hipblaslt"])
+    done = emulated(CODE, libraries=["hipblaslt"], cwd=ROOT / "notebooks")
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
     assert seen["groups"] > 1 and seen["writers"] == [[number] for number in range(seen["groups"])]

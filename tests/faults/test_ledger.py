@@ -86,14 +86,10 @@ def execute(job, on_progress):
     return CaseRecord(case=job.case.name, code="0", seconds=0, findings=findings), {"cells": []}
 
 
-@pytest.fixture(scope="module")
-def playback():
-    return Playback()
-
-
 @pytest.fixture
-def spoilt(playback, project, monkeypatch):
+def spoilt(project, monkeypatch):
     """Runs a command with one step spoilt. Gives its ledger, or None if it raised, and the call of that step."""
+    playback = Playback()
     monkeypatch.chdir(project)
     monkeypatch.setattr(Link, "request", lambda *arguments: playback.request(*arguments))
     monkeypatch.setattr(plans, "execute", execute)

@@ -70,7 +70,7 @@ def test_a_fault_in_a_thread_of_a_module_has_its_line_and_its_layer(casebook, py
     as_a_rank = {"TORCHELASTIC_RUN_ID": "none", "RANK": "3"}  # as when torchrun starts the hunt itself
     done = casebook("hunt", *words, cwd=tmp_path, env=as_a_rank)
     assert done.returncode == 1 and "__main__ project.train ['--epochs', '1']" in done.stdout
-    assert "layer        squash" in done.stdout and "1 fault found on rank 3" in done.stdout
+    assert "layer        squash" in done.stdout and ", rank 3." in done.stdout
     (fault,) = json.loads((tmp_path / "found/rank3/hunt.json").read_text())["faults"]
     assert (fault["op"], fault["location"], fault["layer"]) == ("aten.tanh.default", "project/train.py:7", "squash")
     assert fault["proven"] and "the layer `squash`" in (tmp_path / fault["report"]).read_text()

@@ -161,7 +161,7 @@ def test_banners_and_chatter_do_not_break_the_link(tmp_path, relay):
 )
 def test_the_verdict_of_a_search(forking, how, edge, verdict, first_bad):
     found = find_edge(fails_from, "size", range(1, 200), on=forking, signature=is_wrong_or_crashed, edge=edge, how=how)
-    ruling = found.ruling()
+    ruling = rule_on(found)
     assert (ruling.verdict, ruling.boundary and ruling.boundary.first_bad) == (verdict, first_bad)
 
 
@@ -171,7 +171,7 @@ def test_a_crash_is_not_a_wrong_answers_signature(forking):
 
 @pytest.mark.parametrize(("every", "verdict"), [(0, "clean"), (3, "reproduced"), (100, "inconclusive")])
 def test_the_verdict_of_repeats(forking, every, verdict):
-    assert repeat(sometimes, 9, on=forking, every=every).ruling().verdict == verdict
+    assert rule_on(repeat(sometimes, 9, on=forking, every=every)).verdict == verdict
 
 
 def test_a_stack_that_cannot_see_its_amd_gpu_does_not_fall_back_to_the_cpu(python_with):

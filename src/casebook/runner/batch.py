@@ -40,7 +40,8 @@ class Batch:
             for plan in self.plans:
                 run = next((run for it, run in self.done if it is plan and run.header.name == stack.name), None)
                 where = " ".join(filter(None, [stack.name, *plan.point]))
-                own = run_entries(plan.cases_for(stack), run, named=bool(self.request.names or stack.cases))
+                named = bool(self.request.names or stack.cases)
+                own = run_entries(plan.cases_for(stack), run, named, is_explained=bool(self.obstacles))
                 entries += [replace(it, subject=f"{it.subject} ({where})") if where else it for it in own]
         return Ledger(entries)
 
@@ -79,8 +80,11 @@ class Batch:
         }
 
 
-def run_entries(cases: list[Case], run: Run | None, named: bool) -> list[Entry]:
-    """A case needs its main verdict if it was named, if the book lists it for this stack, or if no other has one."""
+def run_entries(cases: list[Case], run: Run | None, named: bool, is_explained: bool = False) -> list[Entry]:
+    """A case needs its main verdict if it was named, if the book lists it for this stack, or if no other has one.
+
+    `is_explained` is whether another entry already says why some cases were never run.
+    """
     any_verdict = run and any(it.tests_stack and (it.verdict == "clean" or it.shows_fault) for it in run.findings)
     entries = []
     for case in cases:
@@ -88,7 +92,9 @@ def run_entries(cases: list[Case], run: Run | None, named: bool) -> list[Entry]:
             needs_verdict = named or not any_verdict or affects(case, run.stack)
             entries += case_entries(case, run.cases[case.name], run.stack, needs_verdict)
         else:
-            entries.append(Entry(case.name, "its main check", reason="Not every case was run."))
+            entries.append(
+                Entry(case.name, "its main check", reason=f"{case.name} was never run.", counts=not is_explained)
+            )
     return entries
 
 
