@@ -22,7 +22,6 @@ Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
 Probe = Callable[..., Any]
 
 EMULATOR_PATIENCE = 10  # every time-out is this many times longer on an emulator
-_ACTIVITY = TypeAdapter(Activity)
 
 
 @dataclass(frozen=True)
@@ -168,7 +167,7 @@ def _outcome_of(reply: Reply) -> Outcome:
         reply.get("value"),
         reply["detail"],
         reply.get("stderr", ""),
-        activity=_ACTIVITY.validate_python(reply["activity"]) if "activity" in reply else None,
+        activity=TypeAdapter(Activity).validate_python(reply["activity"]) if "activity" in reply else None,
         error_kind=reply.get("error_kind"),
         exit_status=reply.get("exit_status"),
     )
