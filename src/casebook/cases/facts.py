@@ -10,9 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from casebook.cases.text_files import read_text
 from casebook.problems import CasebookError, did_you_mean
-from casebook.project import ROOT
-
-NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
+from casebook.project import NAME_PATTERN, ROOT
 
 
 def _valid_range(text: str) -> str:

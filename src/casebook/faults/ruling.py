@@ -33,13 +33,9 @@ class Ruling:
     boundary: Boundary | None = None
     measurements: Measurements = field(default_factory=dict)
 
-    @property
-    def blames_stack(self) -> bool:
-        return self.verdict == "reproduced" or self.cause in FAILURES
-
     def doubted(self, doubt: str) -> "Ruling":
         """Inconclusive, if there is a doubt."""
-        cause: Cause = "unconfirmed" if self.blames_stack else "out of reach"
+        cause: Cause = "unconfirmed" if self.verdict == "reproduced" or self.cause in FAILURES else "out of reach"
         return Ruling("inconclusive", f"{self.reason}, but {doubt}", cause, None, self.measurements) if doubt else self
 
 

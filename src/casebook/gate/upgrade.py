@@ -16,7 +16,7 @@ from casebook.gate.upgrade_result import Measured, UpgradeResult
 from casebook.hunt.result import entry_for
 from casebook.hunt.stages import confirmed, first_trace
 from casebook.hunt.watch.alarm import Alarm
-from casebook.hunt.watch.gaps import coverage, gaps_in, untested_cases
+from casebook.hunt.watch.gaps import coverage, gaps_in, same_kernel_names, untested_cases
 from casebook.hunt.watch.listener import Watched
 from casebook.hunt.watch.script import read_script
 from casebook.hunt.watch.session import ScriptStopped, Session, script_stack
@@ -171,7 +171,7 @@ class _Pair:
         # On an emulator, a script may end badly for want of something in the emulator itself.
         if ended_badly and not facts.emulator and not any(it.kind == "crash" for it in fresh):
             fresh.append(regressions.from_ending(new, stopped))
-        if names := ", ".join(dict.fromkeys(name.split(".")[1] for name in new.tally.get("same_kernel", []))):
+        if names := same_kernel_names(new.tally):
             reason = f"A slip that a CPU kernel shares with its float64 form: {names}."
             entries.append(Entry("wrong", "the references", reason=reason, counts=False))
         for it in on_both:

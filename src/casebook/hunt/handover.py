@@ -134,7 +134,7 @@ def _draft(name: str, trace: Trace, recipe: Recipe, uses_saved: bool) -> Draft:
 
 
 def _probe(trace: Trace, recipe: Recipe, uses_saved: bool) -> str:
-    values = "saved" if uses_saved else trace.alarm.values.replace("saved", "random")
+    values = trace.alarm.values_for(uses_saved)
     preparation = [*setting_lines(recipe), "exec(setting)  # a workaround may be a line of Python"]
     preparation += ["dtype = getattr(torch, dtype)", *["saved = torch.load(io.BytesIO(tensors))"] * uses_saved]
     return _PROBE.format(

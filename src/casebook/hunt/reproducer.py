@@ -221,7 +221,7 @@ def _assemble(trace: Trace, judgement: Judgement, check: list[str], uses_saved: 
     assert recipe
     sizes = [f"{axis} = {size:_}{_note_on_size(trace, axis)}" for axis, size in trace.sizes.items()]
     formula, rate = recipe["formula"], trace.replay and trace.replay.rate
-    values = "saved" if uses_saved else trace.alarm.values.replace("saved", "random")
+    values = trace.alarm.values_for(uses_saved)
     uses_formula = any(f"{formula}(" in line for line in check)
     body = [
         *(["from pathlib import Path", ""] if uses_saved else []),

@@ -8,7 +8,7 @@ from casebook.hunt.recipes import spell_sizes
 from casebook.hunt.result import Hunt
 from casebook.hunt.trace import Trace
 from casebook.hunt.watch.alarm import Alarm
-from casebook.hunt.watch.gaps import coverage
+from casebook.hunt.watch.gaps import coverage, same_kernel_names
 from casebook.runs.records import Operators, emulator_lines
 
 _MOST_LINES = 12
@@ -29,9 +29,9 @@ def summary(hunt: Hunt) -> str:
     lines += _listed(
         "Known cases that it could not test:", [it.describe() for it in hunt.untested_cases if hunt.faults]
     )
-    if names := dict.fromkeys(name.split(".")[1] for name in tally.get("same_kernel", [])):
+    if names := same_kernel_names(tally):
         caveat = "Compared only with the same kernel in float64, which would share a slip in its logic"
-        lines += textwrap.wrap(f"{caveat}: {', '.join(names)}.", 120, subsequent_indent="  ")
+        lines += textwrap.wrap(f"{caveat}: {names}.", 120, subsequent_indent="  ")
     rough = [f"{row['op']} at {row.get('location', 'an unknown line')}: {row['summary']}" for row in tally["rough"]]
     lines += _listed("Lost a little precision, too little to count as a fault:", rough)
     rank_note = "" if hunt.rank is None else f", rank {hunt.rank}"

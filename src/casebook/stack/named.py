@@ -8,12 +8,13 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from casebook.problems import CasebookError
+from casebook.project import NAME_PATTERN
 
 
 class NamedStack(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    name: str | None = Field(pattern=r"^[a-z0-9][a-z0-9-]{0,63}$")  # None for the stack of a plain `casebook run`
+    name: str | None = Field(pattern=NAME_PATTERN)  # None for the stack of a plain `casebook run`
     python: str | None = None
     device: str = "auto"
     emulate: str | None = None  # a target

@@ -51,3 +51,7 @@ class Alarm:
     @property
     def headline(self) -> str:
         return f"{self.name} {_VERBS[self.kind]}" + (f" in {self.call['dtype']}" if self.call else "")
+
+    def values_for(self, uses_saved: bool) -> str:
+        """Which values a written call gets. Without the script's own tensors, random ones stand in for them."""
+        return "saved" if uses_saved else self.values.replace("saved", "random")

@@ -100,3 +100,8 @@ def coverage(tally: Tally) -> str:
     if "collectives" in tally:
         line += f", and {tally['collectives_checked']:,} of {tally['collectives']:,} collectives"
     return line
+
+
+def same_kernel_names(tally: Tally) -> str:
+    """The operators that were compared only with their own kernel in float64, as a list for a sentence."""
+    return ", ".join(dict.fromkeys(name.split(".")[1] for name in tally.get("same_kernel", [])))
