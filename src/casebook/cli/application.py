@@ -17,7 +17,7 @@ from casebook.terminal import plain
 
 app = typer.Typer(
     help="Reproduce, find and explain ROCm machine-learning faults.\n\n"
-    "Exit status: 0 nothing wrong was found, 1 something was found, 2 the job could not be done.",
+    "Exit status: 0 nothing wrong was found, 1 something was found, 2 it could not tell, 130 interrupted.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

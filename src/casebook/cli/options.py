@@ -25,10 +25,17 @@ def time_limit(help: str) -> Any:
     return typer.Option(metavar="SECONDS", callback=_seconds, help=help)
 
 
+def json_flag(keys: str) -> Any:
+    return typer.Option("--json", help=f"Print one JSON document. {keys}")
+
+
 _report = partial(typer.Option, metavar="FILE", dir_okay=False, callback=_report_file)
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Assignments = Annotated[
-    list[str] | None, typer.Option("-p", "--parameter", metavar="NAME=VALUE", help="Set a notebook parameter.")
+    list[str] | None,
+    typer.Option(
+        "-p", "--parameter", metavar="NAME=VALUE", help="Set a notebook parameter in each chosen case that has it."
+    ),
 ]
 Emulate = Annotated[
     str | None,
@@ -46,7 +53,17 @@ StacksFile = Annotated[Path | None, typer.Option("--stacks", metavar="FILE", hel
 
 Accept = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of regressions that you live with.")]
 AllowDifferences = Annotated[
-    bool, typer.Option("--allow-differences", help="Exit 0 though the two sides did not test the same things.")
+    bool,
+    typer.Option(
+        "--allow-differences",
+        help="Allow exit status 0 though the two sides did not test the same things, as when only one has a GPU.",
+    ),
 ]
 Markdown = Annotated[Path | None, _report(help="Also write Markdown, for a pull request.")]
-Junit = Annotated[Path | None, _report(help="Also write JUnit XML, for CI.")]
+Junit = Annotated[
+    Path | None,
+    _report(
+        help="Also write JUnit XML, for CI. A regression is a failure, and a gap that gives exit status 2 is an "
+        "error. What is accepted, on both stacks or not compared is skipped."
+    ),
+]

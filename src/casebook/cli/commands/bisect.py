@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from casebook.cli.answer import finish
-from casebook.cli.options import AsJson, Assignments, Results, StacksFile
+from casebook.cli.options import Assignments, Results, StacksFile, json_flag
 from casebook.problems import CasebookError
 
 if TYPE_CHECKING:
@@ -16,7 +16,13 @@ def command(
     stacks_file: StacksFile = Path("stacks.toml"),
     assignments: Assignments = None,
     results: Results = Path("runs"),
-    as_json: AsJson = False,
+    as_json: Annotated[
+        bool,
+        json_flag(
+            "`first_changed` names the stack where the case changed, and `changed_back` the one where it changed "
+            "back, if any."
+        ),
+    ] = False,
 ) -> None:
     """Find the first stack, in a file's order, on which a case changes. Exits 1 if that is a regression."""
     from casebook.cases import find_case

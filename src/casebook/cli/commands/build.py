@@ -8,7 +8,14 @@ def command(
     results: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Use only the runs here. Default: published and local runs.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the site goes.")] = Path("_build/html"),
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="DIR",
+            help="Where the site goes: an earlier build, or a folder with nothing but hidden files and a CNAME. A "
+            "build replaces the files that it wrote before, and leaves all others.",
+        ),
+    ] = Path("_build/html"),
 ) -> None:
     """Build the book from stored runs. It needs no GPU and no network, and executes no case."""
     from casebook.problems import CasebookError

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from casebook.cli.answer import finish
-from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown, time_limit
+from casebook.cli.options import Accept, AllowDifferences, Junit, Markdown, json_flag, time_limit
 
 
 def command(
@@ -14,7 +14,16 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The script's own flags.")] = None,
     device: Annotated[str, typer.Option(metavar="D", help="auto; cpu, which hides the GPUs; or cuda:N.")] = "auto",
     timeout: Annotated[float, time_limit("The limit for each run of the script.")] = 300,
-    as_json: AsJson = False,
+    as_json: Annotated[
+        bool,
+        json_flag(
+            "Each of `regressions` has `kind`, `op`, `layer`, `location`, `code` and `summary`, and `old` and "
+            "`new` in seconds or bytes where they apply. `accepted` and `on_both` list accepted regressions and "
+            "faults of both stacks. `unchecked` and `problems` say what was not checked, and why the new stack "
+            "cannot be cleared. `first_calls`, `rounds`, `seconds` and `peak_bytes` are the measurements; a pair "
+            "is old, then new. `old` and `new` describe the stacks."
+        ),
+    ] = False,
     accept: Accept = None,
     allow_differences: AllowDifferences = False,
     markdown: Markdown = None,

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from casebook.cli.answer import finish
-from casebook.cli.options import Accept, AllowDifferences, AsJson, Junit, Markdown
+from casebook.cli.options import Accept, AllowDifferences, Junit, Markdown, json_flag
 
 if TYPE_CHECKING:
     from casebook.gate.comparison import Comparison
@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 def command(
     old: Annotated[Path, typer.Argument(help="A run: a folder or a zip.")],
     new: Annotated[Path, typer.Argument(help="The run to judge against it.")],
-    as_json: AsJson = False,
+    as_json: Annotated[
+        bool,
+        json_flag(
+            "It lists checks under `regressed`, `fixed`, `moved`, `not_compared` and `unchanged`; `on_both` marks "
+            "a fault that both stacks have. `problems` says why the new stack cannot be cleared, and `caveat` "
+            "warns if only one run is emulated."
+        ),
+    ] = False,
     accept: Accept = None,
     allow_differences: AllowDifferences = False,
     markdown: Markdown = None,

@@ -2,20 +2,36 @@ from typing import Annotated
 
 import typer
 
-from casebook.cli.options import AsJson
+from casebook.cli.options import json_flag
 from casebook.problems import CasebookError
 from casebook.terminal import print_json
 
 
 def command(
     path: Annotated[
-        str, typer.Argument(metavar="PATH", help="A library, wheel, .deb, tarball, folder or whole environment.")
+        str,
+        typer.Argument(
+            metavar="PATH",
+            help="A library, wheel, .deb, zip, tarball or folder. In a folder, the only archives opened are wheels and "
+            ".deb files.",
+        ),
     ],
     need: Annotated[
         list[str] | None,
-        typer.Option(metavar="GFX", help="Name the files with no code for this GPU, such as gfx1100. Repeatable."),
+        typer.Option(
+            metavar="GFX",
+            help="Name the files with no code for this GPU, such as gfx1100. Repeat it, or use commas, for several.",
+        ),
     ] = None,
-    as_json: AsJson = False,
+    as_json: Annotated[
+        bool,
+        json_flag(
+            "Each of `files` has `path` (ARCHIVE/MEMBER in an archive), `targets`, `kind`, `bundles`, `group` and "
+            "`note`. `need` lists the GPUs asked for. `missing`, `undecided` and `not_offered` list groups of "
+            "files; a library's group is its own path. `partial` lists paths, and `unreadable` has the `path` and "
+            "`reason` of each damaged file."
+        ),
+    ] = False,
 ) -> None:
     """List the AMD GPUs that each file has code for, and name the files that lack yours."""
     from casebook.targets import parse_gpu, report, scan
