@@ -53,6 +53,16 @@ def _python_named_by(parameters: Mapping[str, Any], case: Case) -> str | None:
 
 
 class Chapter(ChapterStacks, ChapterDisplay):
+    """What `open_case` returns: it starts stacks, shows results and records findings.
+
+    `facts` describes the stack: its `vendor`, `device`, `arch`, `rocm` and `packages`. `gpus` counts its GPUs, and
+    `emulated` says whether they are an emulator's.
+
+    Each call that shows something takes its label of evidence from its outcomes, or from `evidence=`. `lead=True` marks
+    the fault's picture. The first such picture counts, but a real one goes before a planted one or a drawing. If the
+    chapter's run has none, the next best run's is taken.
+    """
+
     journal: Path | None = None  # a file for a long notebook's progress
     time_suffices = False  # whether the work and its time limit are as the case declares them, so a time-out is a hang
 
@@ -71,9 +81,23 @@ class Chapter(ChapterStacks, ChapterDisplay):
         control: Outcome | None = None,
         **measurements: Any,
     ) -> None:
-        """Record the verdict that a result earns. `out_of_reach` says why a pass would prove nothing, if so.
+        """Record the verdict that an outcome, an edge or a repeat earns.
 
-        On an emulator a fault counts only beside a `control` that is right. A search has its own.
+        A failed outcome is first run again in a fresh process. `signature` says whether it is this fault. Any other
+        failure is inconclusive, and may still count against the stack. `out_of_reach` says why a pass would prove
+        nothing, and makes one inconclusive. `blames_stack=False` marks the caller's mistake. Other keywords are stored
+        as measurements.
+
+        On an emulator, each of these is inconclusive:
+
+        - Any result, if the emulator lacked something, the probe timed out, the result rests on a time, or no AMD
+          kernel ran. A fault that keeps every kernel from running, as a compiler's does, returns `"before_any_kernel":
+          True`.
+        - A pass, if none of the case's `[hunt]` operators ran on AMD's kernels, one library stood in for another, the
+          case sets `beyond_emulators`, or it comes from `repeat`.
+        - A fault, unless a control is right on AMD's kernels. A search's control is its last good value. For a single
+          outcome, pass another as `control`.
+        - A crash, unless it is a kernel's memory access fault.
         """
         ruling = rule_on(result, signature, [control] if control else [], self._case)
         if ruling.verdict == "clean" and out_of_reach:
@@ -96,7 +120,13 @@ class Chapter(ChapterStacks, ChapterDisplay):
         lead: bool = False,
         **options: Any,
     ) -> Edge:
-        """Run `find_edge` with these options, show the search and record it."""
+        """Run `find_edge` with these options, show the search and record it.
+
+        The search scans `values`, bisects the first edge from good to bad, and confirms both sides in fresh processes.
+        If a confirmation disagrees, it measures the fault's rate and bisects again with more tries. The options are
+        `on` (the stack), `signature`, `scan=False` to start at the two ends, and `repeats`; other keywords go to the
+        probe. The edge has `last_good`, `first_bad` and `by_value`.
+        """
         edge = find_edge(probe, axis, values, **options)
         self.show_search(edge, lead=lead)
         self.record(check, edge, out_of_reach=out_of_reach)
@@ -114,6 +144,14 @@ class Chapter(ChapterStacks, ChapterDisplay):
         """The releases of a package, or of "rocm", and one more that the user may name.
 
         On the emulator, `rocm` takes the place of the stack's own. An empty one is whichever a release was built for.
+
+        `listed` is `{release: {"name==version": [SHA-256, ...]}}`, which scripts/pin_wheels.py fills in. For "rocm" it
+        lists the emulator's releases. They wait for `large_downloads`. `newer` is always fetched, unpinned, from pip's
+        index or PIP_FIND_LINKS; for ROCm it names an installed one's folder.
+
+        pip installs each release into its own folder in the cache, so the stack must be on this machine. A control run
+        tries none, and only the emulator can change its ROCm. The result's `stack(release, card="")` is the stack with
+        that release, and its `close()` ends them all.
         """
         return Releases(self, package, listed, preload, newer, rocm, large_downloads)
 
@@ -130,7 +168,11 @@ class Chapter(ChapterStacks, ChapterDisplay):
         lead: bool = False,
         **fixed: Any,
     ) -> ReleaseSearch:
-        """Try each release on the stack's card, and on an emulator on `cards` too. Draw that, and record it."""
+        """Try each release on the stack's card, and on an emulator on `cards` too. Draw that, and record it.
+
+        The result has `outcomes[card][release]`, and `histories` with `came_in` and `fixed_in`. On an emulator, any
+        right release is a control for the others.
+        """
         found = search_releases(probe, releases, cards, signature, control, self._case, fixed)
         evidence, histories = self.facts.evidence, found.histories
         if histories:
@@ -144,7 +186,16 @@ class Chapter(ChapterStacks, ChapterDisplay):
     def try_workarounds(
         self, probe: Probe, workarounds: Mapping[str, Mapping[str, Any]], caption: str, /, *, on: Stack, **fixed: Any
     ) -> dict[str, Outcome]:
-        """Run `probe` once for each `{name: the arguments that it changes}`, and show and return the outcomes."""
+        """Run `probe` once for each `{name: the arguments that it changes}`, and show and return the outcomes.
+
+        A key of the changes is one of these:
+
+        - A parameter of the probe, with its value.
+        - The name of a function of the notebook, with a replacement that does not call it. `functools.partial` can fix
+          the replacement's keywords.
+        - `"fresh": True`, for a worker of its own, as a changed setting needs.
+        - `"before": function`, to call `function(device)` first. If that returns a reason, the workaround is skipped.
+        """
         tried = {name: try_one(probe, on, {**fixed, **changes}) for name, changes in workarounds.items()}
         self.table([{"workaround": name, "result": outcome} for name, outcome in tried.items()], caption)
         return _QuietOutcomes(tried)
@@ -159,14 +210,21 @@ class Chapter(ChapterStacks, ChapterDisplay):
         control: Outcome | None = None,
         **measurements: Any,
     ) -> None:
-        """Record a verdict that the notebook worked out itself. On an emulator the latest probes must bear it out."""
+        """Record a verdict that the notebook worked out itself. On an emulator the latest probes must bear it out.
+
+        Those are the probes since the last finding, and they are held to the rules of `record`.
+        """
         evidence = self._own(evidence) or evidence
         outcomes = self._latest if evidence == self.facts.evidence else []
         ruling = rule_on_claim(verdict, reason, evidence, outcomes, [control] if control else [], self._case)
         self._record(check, evidence, ruling, None, measurements, outcomes)
 
     def reproducer(self, probe: Probe, *calls: dict[str, Any], name: str = "") -> str:
-        """Offer `probe` as a stand-alone script that calls it with each set of arguments, and return the script."""
+        """Offer `probe` as a stand-alone script that calls it with each set of arguments, and return the script.
+
+        The script exits with 1 on a fault, and with 2 if it lacks a package, memory or a GPU. The argument `cpu` runs
+        it on the CPU. It cannot carry `check_operator`.
+        """
         filename = f"reproduce_{name or self._case.name}.py".replace("-", "_")
         script = make_reproducer(self._case, filename, probe, list(calls) or [{}])
         show_download(filename, script.source, script)

@@ -56,6 +56,9 @@ class ChapterDisplay:
         """Show `draw(*inputs)`. An outcome is passed as its value; if it has none, its reason is shown instead.
 
         `lead` marks it as the fault's picture. The book opens the chapter with the first such picture.
+
+        It cannot tell whether it shows a failure, so give it a condition, such as `lead=not outcome.ok`. Make the
+        figure with `casebook.figures.new_figure`.
         """
         caption, alt = plain_numbers(caption), plain_numbers(alt or f"A chart. {caption}")
         evidence = self._own(evidence) or _evidence_of(inputs)
@@ -78,12 +81,19 @@ class ChapterDisplay:
         wrong: Sequence[diagrams.DiagramStep] = (),
         lead: bool = False,
     ) -> None:
-        """Draw a cause: `steps` in order, and then the `right` way beside the `wrong` one."""
+        """Draw a cause: `steps` in order, and then the `right` way beside the `wrong` one.
+
+        A step is a sentence, or a pair of a sentence and a row of cells. ✗ starts a text that is the fault, and ✓ one
+        that is right.
+        """
         alt = diagrams.describe_cause(steps, right, wrong)
         self.figure(diagrams.draw_cause, steps, right, wrong, caption=caption, alt=alt, lead=lead)
 
     def show_diff(self, outcome: Outcome, subject: str, *, lead: bool = False) -> None:
-        """Show an outcome's "picture", "reference" and "difference" side by side. Only a wrong one can `lead`."""
+        """Show an outcome's "picture", "reference" and "difference" side by side. Only a wrong one can `lead`.
+
+        `diff_pictures` makes those arrays. The outcome's "extent" and "axes" give the true size and the axes' names.
+        """
         alt = f"Three panels for {subject}: the result, the reference and their difference. {_sentence(outcome.reason)}"
         caption = f"{_sentence(subject)} {_sentence(outcome.reason)}"
         self.figure(figures.draw_diff, outcome, caption=caption, alt=alt, lead=lead and is_wrong(outcome))

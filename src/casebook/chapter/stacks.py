@@ -25,7 +25,24 @@ class ChapterStacks:
         self.emulator_libraries = case.emulator.libraries if case.emulator else []
 
     def stack(self, *preload: str, environment: dict[str, str] | None = None) -> Stack:
-        """The stack under test, with these modules imported once for all its workers."""
+        """The stack under test, with these modules imported once for all its workers.
+
+        Its `probe(function, **arguments)` returns an `Outcome`. After any status but "ok" the worker is replaced, which
+        takes time. `fresh=True` gives a probe a worker of its own, `timeout=` its own limit, and `on_report=` receives
+        what the probe sends with `report`. An outcome that is passed as an argument stands for its value.
+
+        An outcome has `status`, `value`, `get(key)`, `ok`, `finished` (it has a value), `reason`, `stderr`, `seconds`,
+        and `says(pattern)`, which searches its error and its prints. If the probe raised, `error_kind` may be "device",
+        "library", "memory" or "refusal".
+
+        On the book's emulator, an outcome's `activity` has these:
+
+        - `on_amd`, the calls by operator and library, and `on_cpu`, those that the CPU ran, by operator.
+        - `kernels`: up to 64 distinct launches, each with `name`, `grid` in workgroups, `block` and `launches`.
+        - `tallest`: the launch with the most workgroups along one axis. On gfx12, its `id_reads` are the instructions
+          that read a workgroup's position.
+        - `lacks`: what the emulator could not do.
+        """
         link = BorrowedLink(self._relay) if self._relay and preload == SHARED_PRELOAD and not environment else None
         return Stack(
             self._python,
@@ -72,6 +89,9 @@ class ChapterStacks:
         """The emulator with this card, for probes that list launches. Its outcomes are `artifact` evidence.
 
         An emulated run lends it its own ROCm. Any other run starts it only with `large_downloads`.
+
+        `list_launches` executes no kernel, so any size will do. MIOpen then times its solvers with made-up times, so
+        give it a cache of its own and ignore which solver wins.
         """
         idle = Stack(evidence="artifact").withheld
         try:

@@ -1,4 +1,7 @@
-"""Draws the figures of chapters. The names below are public."""
+"""Draws the figures of chapters. The names below are public.
+
+In a chart, ✗ starts a text that is the fault, and ✓ one that is right.
+"""
 
 from casebook.figures.charts import draw_bars, draw_lines, draw_marks
 from casebook.figures.diff import draw_diff
