@@ -1,4 +1,9 @@
-"""The search, the worker and the oracle, each beside its baseline: python benchmarks/core.py [--device D]."""
+"""The search, the worker and the oracle, each beside its baseline: python benchmarks/core.py [--device D].
+
+The search's figure is the most probes that any of 1,000 monotonic edges takes, with the scan and the confirmation,
+beside the limit 2·log2(n) + 8. An isolated probe's time is the median of 9, and a fresh process's the median of 3. The
+oracle's time includes making its reference; `numpy.testing.assert_allclose` is given one.
+"""
 
 import argparse
 import math

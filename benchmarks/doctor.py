@@ -1,6 +1,8 @@
 """How long `casebook doctor` takes on a paste and on large logs, beside `grep` for the same strings.
 
 Run it with the book's Python: python benchmarks/doctor.py
+
+Each time is the median of 5, with start-up. `grep -iF` misses the error in the UTF-16 log.
 """
 
 import json

@@ -3,6 +3,10 @@
     python benchmarks/oracle.py [--device cuda] [--draws N]
 
 It is measured through both of its callers: a chapter's `judge_product`, and a hunt's verdict on `aten.mm`.
+
+All rows, or one row, of a 64 x K by K x 64 product are made too large by a small share. It prints the smallest share
+that is seen with each of five seeds. It then judges 20 healthy products for each type and K, and counts the false
+alarms of the oracle and of `torch.testing.assert_close`.
 """
 
 import argparse

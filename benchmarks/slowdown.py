@@ -1,6 +1,9 @@
 """Measures the slowdown oracle both ways, on quiet and on busy cores: its false alarms, and what it sees.
 
 python benchmarks/slowdown.py [--trials 5] [--limit 2]
+
+It makes work slower by a known ratio (1, 1.5, 2.25, 3 or 4), and asks whether that ratio is over the limit. The work is
+bound by arithmetic, by memory or by the interpreter. On busy cores, four other processes work in bursts.
 """
 
 import argparse

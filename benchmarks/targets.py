@@ -3,6 +3,8 @@
 python benchmarks/targets.py [LIBRARY]
 
 The target: at most twice the time of `cat`, and under 200 MB.
+
+Each time is the median of 7, with the file on disk and in the page cache. Nearly all of ours is Python's start-up.
 """
 
 import os

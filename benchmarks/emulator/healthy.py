@@ -6,6 +6,13 @@ The shapes are small and far from any known fault, so a wrong answer is a suspec
 inconclusive if the emulator lacked something, or if no AMD library ran it. The exit status is 1 if a call is wrong,
 and 2 if 5% or more are inconclusive. The family "solvers" judges each convolution under every solver that applies,
 and "triton" runs kernels with drawn tiles in whichever Triton is on PYTHONPATH.
+
+By default it sends products and their gradients, convolutions, recurrent layers and solves to four RDNA targets, in
+fp32, fp16 and bf16, with transposes, odd sizes and batches.
+
+An MI200 cuts an fp16 gradient's factors to bf16 by design, and the emulated one does too. This benchmark turns that
+off, where a hunt and the survey allow for it. See
+https://rocm.docs.amd.com/projects/MIOpen/en/latest/MI200AlternateImplementation.html.
 """
 
 import argparse

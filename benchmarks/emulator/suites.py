@@ -3,6 +3,22 @@
     python benchmarks/emulator/suites.py [--suite NAME] [--target GFX] [--count N] [--seed N]
 
 It prints a row for each suite and target, and then each test that did not pass, with its log.
+
+It downloads Debian's builds of the suites. On each target it draws 300 of rocBLAS's tests, 150 of hipBLASLt's, 100 of
+MIOpen's and 200 of llama.cpp's `test-backend-ops`, and takes about 20 minutes on two cores.
+
+Each family of tests takes a turn in the draw. Only small tests are drawn, whose sizes multiply to at most 2^24. Also
+left out are tests of bad arguments and of rocBLAS's threads, and MIOpen's tests of batch norms, attention, fusions,
+tuning, other large shapes, CDNA's matrix units, and the assembly kernels that Debian omits.
+
+A test is skipped if its suite says so, or if hipBLASLt passes it without running a product. It is lacking if the
+emulator lacked anything while it ran, even if the suite passed it.
+
+`ConvOclBwdWrW2` fails two fp32 tests on gfx906 and on gfx1030, by 1.4 and 1.9 times fp32's epsilon. The test allows 1
+there, and 2 on gfx908 and gfx90a.
+
+The sample decided one instruction. For `global_load_tr_b64`, AMD's own emulator and hipBLASLt's gfx12 kernels disagree
+on the order of the lanes. This emulator follows the kernels, so their tests do not confirm that order.
 """
 
 import argparse

@@ -1,6 +1,36 @@
 """Measures `casebook hunt`, and prints each table as Markdown.
 
 python benchmarks/hunt/run.py planted healthy compiled real overhead finetune [--device cuda] [--jobs 8] [--full]
+
+The models come from `transformers`, with random weights: ResNet-18 on 64x64 images, and GPT-2 and ViT with two blocks
+of width 128.
+
+- planted: faults of 10 kinds, such as a 32-bit overflow, a launch grid's limit, a tail tile, a narrow accumulator and a
+  race. The baselines are `torch.autograd.detect_anomaly`, and comparing the final output with a healthy run's, which
+  notices every fault but names no operator, line or edge.
+- healthy: those models, an LSTM and a GRU, training and inferring in fp32, fp16 and bf16, and the first three under
+  autocast. ViT meets one real fault: in bf16, the CPU's kernel sums a layer norm's bias gradient in bf16. It shows only
+  in repeats of a call, so a hunt finds it only in the runs that sample one.
+- compiled: 8 forms under Inductor, with dropout, autocast, dynamic shapes, checkpointing and an optimiser's step.
+- finetune: six AdamW steps of DistilBERT on 8 texts of 64 tokens; then with fused AdamW; then with a new length at each
+  step, so that no call repeats. The times cover the whole command.
+- overhead: 200 steps of a model. With --full, ResNet-18 takes 32 images of 224x224.
+- real: the scripts in real/, which meet these faults of torch's own. None is a ROCm result.
+
+    on the CPU, with torch 2.13.0
+      norm.py               linalg_vector_norm loses precision in fp32, near 22 million values
+      embedding.py          embedding_dense_backward loses precision in bf16, near 220 repeats of an index
+      attention_nan.py      fused attention loses a NaN
+      masked_rows.py        its backward pass is wrong in rows that are masked throughout
+      group_norm.py         native_group_norm is wrong in channels-last
+      segment_loss.py       nll_loss2d_forward gives an infinite loss in fp16
+      tag_bags.py           _embedding_bag_backward is wrong, in float64 too
+      fused_sgd.py          _fused_sgd_ does not update bf16 weights
+      antialias.py          _upsample_bilinear2d_aa resizes to one column wrongly, in float64 too
+      compiled_pooling.py   avg_pool2d has a wrong gradient when Inductor compiles it
+    on an NVIDIA H100, with torch 2.11.0
+      pooling.py            avg_pool2d_backward is wrong in channels-last
+      layer_norm.py         native_layer_norm is wrong in fp16, past 4,194,304 rows of 1,024 features
 """
 
 import argparse
@@ -199,7 +229,7 @@ def finetune(options, _):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (planted, healthy, compiled, real, first_case, overhead, finetune)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--jobs", type=int, default=1)

@@ -4,6 +4,11 @@
 
 --busy starts that many other processes, which compute in bursts of random length. --jobs runs that many
 checks at once, so that they compete for the device.
+
+The script trains a small image model with attention, and one fault at a time is planted beneath the new stack's torch:
+a convolution that is 2% wrong; a group norm that aborts; a gradient of GELU that raises; a convolution's gradient, or
+each matrix product, that takes twice as long; a layer norm that needs a 1.2 GB workspace; and a GELU that leaks its
+input.
 """
 
 import argparse
