@@ -110,7 +110,10 @@ class ChapterStacks:
         return Stack(command, "cuda:0", timeout=self._timeout, evidence="artifact")
 
     def debian_program(self, group: str, name: str) -> str:
-        """The path of a program in a group of Debian's packages that is pinned for the emulator. Raises Unavailable."""
+        """The path of a program in a group of Debian's packages that is pinned for the emulator. Raises Unavailable.
+
+        scripts/pin_debian.py pins the groups.
+        """
         part = parts_of(group)[group]
         part.unpack()
         return str(next(path for path in part.root.rglob(name) if path.is_file()))
