@@ -43,6 +43,7 @@ def test_the_wheel_runs_and_builds_in_an_empty_folder(tmp_path):
 
 @pytest.mark.parametrize("name", typer.main.get_command(app).commands)
 def test_the_manual_names_every_flag(name):
-    [line] = re.findall(rf"^casebook {name}\b.*(?:\n +\[.*)*", (ROOT / "book/manual/running.md").read_text(), re.M)[:1]
+    synopsis = (ROOT / "book/manual/running.md").read_text().partition("## Every command")[2]
+    [line] = re.findall(rf"^casebook {name}\b.*(?:\n +\[.*)*", synopsis, re.M)[:1]
     flags = {option.opts[0] for option in typer.main.get_command(app).commands[name].params if option.opts[0][0] == "-"}
     assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", line)) == flags
