@@ -14,8 +14,7 @@ tuning, other large shapes, CDNA's matrix units, and the assembly kernels that D
 A test is skipped if its suite says so, or if hipBLASLt passes it without running a product. It is lacking if the
 emulator lacked anything while it ran, even if the suite passed it.
 
-`ConvOclBwdWrW2` fails two fp32 tests on gfx906 and on gfx1030, by 1.4 and 1.9 times fp32's epsilon. The test allows 1
-there, and 2 on gfx908 and gfx90a.
+The fp32 tests of `ConvOclBwdWrW2` allow fp32's epsilon on gfx906 and gfx1030, and twice that on gfx908 and gfx90a.
 
 The sample decided one instruction. For `global_load_tr_b64`, AMD's own emulator and hipBLASLt's gfx12 kernels disagree
 on the order of the lanes. This emulator follows the kernels, so their tests do not confirm that order.
