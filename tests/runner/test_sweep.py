@@ -23,7 +23,7 @@ def test_each_point_is_a_run_and_they_share_the_gpus(casebook, project, quick_py
     ]
     assert "on cuda:0" in done.stderr and "on cuda:1" in done.stderr
     # The later, smaller point does not take the fault back.
-    assert gather(all_cases(), load_runs([project / "runs"])[0])[0][0].results["one"].record.verdict == "reproduced"
+    assert gather(all_cases(), load_runs([project / "runs"])[0])[0].results["one"].record.verdict == "reproduced"
 
     again = casebook("run", "one", "--sweep", "size=50,30,20", *stack, "--resume", cwd=project)
     assert [line.split(":")[0].strip() for line in again.stderr.splitlines() if "done in" in line] == ["one size=20"]

@@ -21,7 +21,7 @@ from casebook.project import ROOT
 from casebook.runs.outputs import read_cells
 from casebook.runs.publication import check_run, opened_run, publish
 from casebook.runs.store import load_run
-from casebook.runs.table import as_csv, findings_table
+from casebook.runs.table import as_csv
 from casebook.site import lookup
 from casebook.site.renderer import Renderer
 from casebook.site.tables import Tables
@@ -114,7 +114,7 @@ def use(published, folder):
     evidence, render = Tables([case], [load_run(FORMAT_1), run]), Renderer(folder)
     print_run(run)
     compare_runs(load_run(FORMAT_1), run)
-    as_csv(findings_table(evidence.results, []))
+    as_csv(evidence.findings)
     lookup.picker_script(evidence)
     for macro in ("measured", "emulated", "controls", "stacks"):
         render.html(f"tables.{macro}", evidence)

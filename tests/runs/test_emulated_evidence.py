@@ -364,8 +364,8 @@ def test_emulated_runs_have_their_own_rows_and_never_overrule_a_card(make_run, t
     make_run(tmp_path, {MLP: "clean"}, emulate="gfx1100", rocm="9.9.9")
     make_run(tmp_path, {MLP: "clean"}, emulate="gfx1201", rocm="7.1.1")
     evidence = Tables(all_cases(), load_runs([tmp_path])[0])
-    assert [(row.arch, row.cells[MLP].verdict) for row in evidence.measured] == [("gfx1200", "clean")]
-    assert (len(evidence.emulated), evidence.controls) == (4, [])
+    assert [(mark.arch, mark.verdict) for mark in evidence.marks.measured] == [("gfx1200", "clean")]
+    assert (len(evidence.marks.emulated), evidence.marks.controls) == (4, [])
     both = "AMD's kernels, emulated (gfx1200, Debian's build of ROCm 7.2.4): reproduced."
     assert picked(evidence, "gfx1200", "7.2.4") == ["not affected", "measured", both]
     assert picked(evidence, "gfx1151", "9.9.9")[:2] == ["affected", "emulated"]
@@ -401,11 +401,11 @@ def test_a_card_that_poses_as_another_is_labelled_and_kept_apart(make_run, tmp_p
     make_run(tmp_path, {MLP: "clean"})
     make_run(tmp_path, {MLP: "reproduced"}, override=override)
     evidence = Tables([case], load_runs([tmp_path])[0])
-    rows = [(row.override, row.cells[MLP].verdict) for row in evidence.measured]
+    rows = [(mark.override, mark.verdict) for mark in evidence.marks.measured]
     assert rows == [("", "clean"), (override, "reproduced")]
     assert picked(evidence, "gfx1100", "6.0.0")[:2] == ["not affected", "measured"]
     assert override in Renderer(tmp_path).html("tables.measured", evidence)
-    assert override in Renderer(tmp_path).html("tables.history", case, *evidence.history(MLP), [], [], [])
+    assert override in Renderer(tmp_path).html("tables.history", case, evidence)
     assert override in Renderer(tmp_path).html("stack.page", evidence.stacks[0], evidence.cases, [])
 
 

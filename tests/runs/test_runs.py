@@ -209,7 +209,7 @@ SURVEY, WRONG, SMALL = "operator-survey", {"right": ["small a"], "wrong": ["2^20
 def test_a_survey_displaces_only_what_it_tried_again(make_run, tmp_path, stack, first, second, shown):
     old, new = survey(make_run, tmp_path / "results", first, **stack), survey(make_run, tmp_path, second, **stack)
     assert outdated_by(new, tmp_path / "results") == []
-    [known] = gather([], [old, new])[0]
+    [known] = gather([], [old, new])
     kept = [found for result in (*known.others[SURVEY], known.results[SURVEY]) for found in result.record.findings]
     assert {found.check: found.verdict for found in kept} == shown
     assert known.results[SURVEY].record.verdict == max(shown.values())
@@ -222,7 +222,7 @@ def test_a_newer_verdict_on_the_same_check_displaces_all_but_a_cards(make_run, t
     old = survey(make_run, tmp_path / "results", {"mm": WRONG}, vendor=vendor)
     new = survey(make_run, tmp_path, {"mm": {"right": ["small a", "2^20 b"]}, "softmax": SMALL}, vendor=vendor)
     assert len(outdated_by(new, tmp_path / "results")) == deleted
-    assert gather([], [old, new])[0][0].results[SURVEY].record.verdict == verdict
+    assert gather([], [old, new])[0].results[SURVEY].record.verdict == verdict
 
 
 def test_a_strangers_secrets_are_not_published(casebook, make_run, tmp_path):
@@ -244,3 +244,11 @@ def test_every_finding_is_a_row_of_a_data_frame(make_run, tmp_path):
         assert table.query("first_bad > 100")[["case", "arch"]].values.tolist() == [["one", "gfx1100"]]
         assert table["started"].dt.year.tolist() == [2026, 2026]
     assert {"device", "emulated", "reported"} <= set(results()["evidence"])
+
+
+def test_the_data_frame_says_which_findings_a_newer_run_has_replaced(make_run, tmp_path):
+    for verdict in ("reproduced", "clean", "inconclusive"):
+        make_run(tmp_path, {"one": verdict}, emulate="gfx1100")
+    table = results(tmp_path)
+    assert table["current"].tolist() == [False, True, False]
+    assert table["case_verdict"].dropna().tolist() == ["clean"]

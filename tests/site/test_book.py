@@ -133,12 +133,12 @@ def test_a_callers_mistake_is_shown_on_every_device_and_never_as_a_cards_fault(b
     record["findings"].append(record["findings"][0] | {"verdict": "reproduced", "blames_stack": False})
     path.write_text(json.dumps(record))
     evidence = Tables([find_case("blas-layout")], [load_run(folder)])
-    table = Renderer(tmp_path).html("tables.mistake", evidence.mistakes("blas-layout"))
+    table = Renderer(tmp_path).html("tables.mistake", find_case("blas-layout"), evidence)
     assert re.findall(r'class="verdict (\w+)', table) == ["mistake", "clean"] and "a control" in table
 
     chapter = (built[0] / "notebooks/blas-layout.html").read_text().partition('id="results-on-every-stack"')[2]
     assert "verdict mistake" in chapter and "verdict reproduced" not in chapter
-    assert [cell.mistake for row in evidence.reported for cell in row.cells.values()] == [True]
+    assert [mark.mistake for mark in evidence.marks.reported] == [True]
 
 
 def test_the_downloads_hold_runs_and_reports_and_no_formula(built):
@@ -165,9 +165,29 @@ def test_a_cell_keeps_a_cards_fault_and_controls_stay_apart(make_run, tmp_path):
     make_run(tmp_path, {case.name: "clean"}, rocm="10.0.0", packages={"torch": "2.13"})
     make_run(tmp_path, {case.name: "clean"}, vendor="nvidia", rocm=None)
     evidence = Tables([case], load_runs([tmp_path])[0])
-    cells = [(row.rocm, row.cells[case.name].verdict, row.cells[case.name].stale) for row in evidence.measured]
+    cells = [(mark.rocm, mark.verdict, mark.stale) for mark in evidence.marks.measured]
     assert cells == [("10.0.0", "reproduced", True), ("6.0.0", "reproduced", False)]
-    assert len(evidence.controls) == 1
+    assert len(evidence.marks.controls) == 1
+
+
+def test_a_span_of_releases_never_covers_one_that_gave_no_answer(make_run, tmp_path):
+    case = find_case("triton-past-2-gib")
+    path = make_run(tmp_path, {case.name: "skipped"}, emulate="gfx1100") / f"cases/{case.name}.json"
+    record = json.loads(path.read_text())
+    fails = {"3.4.0": True, "3.5.0": True, "3.6.0": False, "3.7.0": None, "3.10.0": False}
+    search = {"check": "releases", "verdict": "reproduced", "blames_stack": False}
+    search["releases"] = [{"package": "triton", "arch": "gfx942", "fails": fails}]
+    record["findings"].append(record["findings"][0] | search)
+    path.write_text(json.dumps(record))
+    marks = Tables([case], load_runs([tmp_path])[0]).marks
+    assert [(mark.arch, mark.version, mark.verdict) for mark in marks.emulated] == [
+        ("gfx1100", "7.2.4", "skipped"),
+        ("gfx942", "Triton 3.10.0", "clean"),
+        ("gfx942", "Triton 3.7.0", "inconclusive"),
+        ("gfx942", "Triton 3.6.0", "clean"),
+        ("gfx942", "Triton 3.4.0 to 3.5.0", "reproduced"),
+    ]
+    assert marks.measured == []
 
 
 def test_examined_software_is_listed_once_and_fills_no_cell_of_the_stack_that_examined_it(make_run, tmp_path):
@@ -176,8 +196,8 @@ def test_examined_software_is_listed_once_and_fills_no_cell_of_the_stack_that_ex
         path = make_run(tmp_path, {case.name: verdict}, stale=stale) / f"cases/{case.name}.json"
         path.write_text(path.read_text().replace('"device"', '"artifact"'))
     evidence = Tables([case], load_runs([tmp_path])[0])
-    assert [(cell.verdict, cell.edge[-7:]) for _, cell in evidence.examined[case.name]] == [("reproduced", "≥ 4,097")]
-    assert evidence.measured == []
+    assert [(mark.verdict, mark.edge[-7:]) for mark in evidence.marks.examined] == [("reproduced", "≥ 4,097")]
+    assert evidence.marks.measured == []
 
 
 def test_a_run_goes_stale_with_the_cases_revision_or_the_oracles_version_and_not_with_its_code(make_run, tmp_path):

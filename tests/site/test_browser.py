@@ -220,9 +220,13 @@ def test_a_cards_page_says_what_each_fault_rests_on(site):
 
 
 def test_a_search_over_releases_is_in_the_results_and_beside_its_script(site):
-    for name, part in (("book/results", "#searches-over-releases"), ("notebooks/triton-past-2-gib", ".confirmation")):
-        page = BeautifulSoup((site / f"{name}.html").read_text(), "html.parser")
-        assert "fails in 3.4.0 to 3.5.1" in page.select_one(part).text
+    results, chapter = (
+        BeautifulSoup((site / f"{name}.html").read_text(), "html.parser")
+        for name in ("book/results", "notebooks/triton-past-2-gib")
+    )
+    marks = results.select(".emulated tr:has(a[href$='triton-past-2-gib.html']) td[data-arch=gfx1100] a")
+    assert [mark["class"][1] for mark in marks] == ["clean", "reproduced"]
+    assert "3.4.0 to 3.5.1" in marks[1].text and "3.4.0 to 3.5.1" in chapter.select_one(".confirmation").text
 
 
 def test_a_chapter_suggests_the_target_on_which_its_run_failed(site):

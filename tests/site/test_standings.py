@@ -22,8 +22,8 @@ def evidence():
 
 
 def test_whatever_results_shows_as_reproduced_affects_that_card_and_release(evidence):
-    rows = [row for row in evidence.measured + evidence.emulated + evidence.reported if row.arch and row.rocm]
-    shown = {(it, row.arch, row.rocm) for row in rows for it, cell in row.cells.items() if cell.verdict == "reproduced"}
+    marks = evidence.marks.measured + evidence.marks.emulated + evidence.marks.reported
+    shown = {(it.case, it.arch, it.rocm) for it in marks if it.arch and it.rocm and it.verdict == "reproduced"}
     shown |= {("first-convolution", "gfx1151", "7.2.4")}  # in MIOpen's launches, with no kernel run
     answers = evidence.standings.answers
     for case, arch, rocm in (it for it in shown if it[:2] in answers):
@@ -35,7 +35,9 @@ def test_whatever_results_shows_as_reproduced_affects_that_card_and_release(evid
 def test_a_packages_range_holds_each_version_in_which_the_fault_was_seen(evidence):
     seen = set()
     for case in evidence.standings.faults:
-        findings = [it for result in evidence.results for it in result.record.findings if it.case == case.name]
+        findings = [
+            it for stack in evidence.stacks for run in stack.runs for it in run.findings if it.case == case.name
+        ]
         shown = [it for it in findings if it.verdict == "reproduced" and it.evidence != "model"]
         for package, versions in case.scope.packages.items():
             notes = [it.note for it in case.reports if it.verdict == "reproduced"]

@@ -51,7 +51,7 @@ class ReleaseHistory(BaseModel):
 
     @property
     def title(self) -> str:
-        return {ROCM: "ROCm", "triton": "Triton"}.get(self.package, self.package)
+        return title_of(self.package)
 
     @property
     def course(self) -> str:
@@ -72,6 +72,10 @@ class ReleaseHistory(BaseModel):
         ours, theirs = self.answers, other.answers
         fails = {release: bool(ours.get(release) or theirs.get(release)) for release in ours | theirs}
         return ReleaseHistory(package=self.package, arch=self.arch, fails=dict(fails))
+
+
+def title_of(package: str) -> str:
+    return {ROCM: "ROCm", "triton": "Triton"}.get(package, package)
 
 
 def describe_histories(histories: Iterable[ReleaseHistory]) -> str:

@@ -53,12 +53,18 @@ class KnownStack:
     id: str
     facts: StackFacts
     runs: list[Run] = field(default_factory=list)
+    every_result: list[CaseResult] = field(default_factory=list)  # oldest first
     results: dict[str, CaseResult] = field(default_factory=dict)  # the newest of each case, unless an older says more
     others: dict[str, list[CaseResult]] = field(default_factory=dict)  # other runs' verdicts that nothing has replaced
+
+    @property
+    def label_with_torch(self) -> str:
+        return self.facts.label + (f", torch {torch}" if (torch := self.facts.packages.get("torch")) else "")
 
     def add(self, new: CaseResult) -> None:
         """Take in a result that is newer than all so far."""
         case, on_card = new.record.case, self.facts.is_amd_hardware
+        self.every_result.append(new)
         old = self.results.setdefault(case, new)
         if old is new:
             return
@@ -70,12 +76,15 @@ class KnownStack:
             others.append(new.with_only(left_standing(new.record, old.record, keep_disagreement=True)))
         self.others[case] = [result for result in others if result.record.findings]
 
+    def current_results(self, case: str) -> list[CaseResult]:
+        """The result that speaks for this stack, and then what other runs add to it."""
+        return [self.results[case], *self.others.get(case, [])]
 
-def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[CaseResult]]:
-    """The stacks, newest first, and every result. `runs` come oldest first."""
+
+def gather(cases: list[Case], runs: list[Run]) -> list[KnownStack]:
+    """Group runs, which come oldest first, by their stack. The newest stack comes first."""
     by_name = {case.name: case for case in cases}
     stacks: dict[str, KnownStack] = {}
-    results = []
     # A local run and its published copy are one run.
     for run in {(run.header.model_dump_json(), *run.cases): run for run in runs}.values():
         identity = f"{run.header.name} {run.stack.model_dump_json()}".encode()
@@ -83,9 +92,8 @@ def gather(cases: list[Case], runs: list[Run]) -> tuple[list[KnownStack], list[C
         stack = stacks[name] = stacks.pop(name, KnownStack(name, run.stack))
         stack.runs.append(run)
         for case, record in run.cases.items():
-            results.append(result := CaseResult(run, record, name, case in by_name and record.is_stale(by_name[case])))
-            stack.add(result)
-    return list(stacks.values())[::-1], results
+            stack.add(CaseResult(run, record, name, case in by_name and record.is_stale(by_name[case])))
+    return list(stacks.values())[::-1]
 
 
 def observations_on(stacks: Iterable[KnownStack]) -> Observations:
@@ -126,7 +134,7 @@ def _from_release_searches(stacks: list[KnownStack]) -> Observations:
     """An observation for each release and card that a search had an answer for. Searches of one package are joined."""
     histories: dict[tuple[str, Basis, str, str], ReleaseHistory] = {}
     for stack in (it for it in stacks if not it.facts.is_control and not it.facts.override):
-        results = [*stack.results.values(), *(result for others in stack.others.values() for result in others)]
+        results = [result for case in stack.results for result in stack.current_results(case)]
         for finding in (found for result in results if not result.stale for found in result.record.findings):
             for history in finding.releases or []:
                 basis: Basis = "emulated" if stack.facts.emulator else "measured"
@@ -159,4 +167,4 @@ def read_observations(cases: list[Case], targets: Collection[str], results: list
                     stack = Header.model_validate(read_json(header)).stack
                     if stack.arch in targets or (stack.emulator and _has_release_search(header.parent)):
                         runs.append(load_run(header.parent))
-    return observations_on(gather(cases, sorted(runs, key=lambda run: run.header.started))[0])
+    return observations_on(gather(cases, sorted(runs, key=lambda run: run.header.started)))

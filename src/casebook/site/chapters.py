@@ -83,7 +83,8 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
                         "utf-8"
                     )
                     parts.append(render.block("chapter.confirmation", case, offered, takes_device, evidence.standings))
-    parts += ["## Results on every stack", _results(case, evidence, render)]
+    results = "tables.mistake" if case.kind == "mistake" else "tables.history"
+    parts += ["## Results on every stack", render.block(results, case, evidence)]
     if case.kind == "survey":
         parts.append(render.block("chapter.surveys", _survey_pictures(case, evidence)))
     if case.sources or case.reports:
@@ -98,19 +99,10 @@ def target_to_emulate(case: Case) -> str:
     return known[0] if known and _USUAL_TARGET not in known else _USUAL_TARGET
 
 
-def _results(case: Case, evidence: Tables, render: Renderer) -> str:
-    if case.kind == "mistake":
-        return render.block("tables.mistake", evidence.mistakes(case.name))
-    controls = [row for row in evidence.controls if case.name in row.cells]
-    emulated = [row for row in evidence.emulated if case.name in row.cells]
-    examined = evidence.examined.get(case.name, [])
-    return render.block("tables.history", case, *evidence.history(case.name), emulated, examined, controls)
-
-
 def _survey_pictures(case: Case, evidence: Tables) -> list[tuple[CaseResult, Picture]]:
     pictures = []
     stacks = [stack for stack in evidence.stacks if case.name in stack.results][:STACKS_WITH_FIGURES]
-    surveys = [it for stack in stacks for it in (stack.results[case.name], *stack.others.get(case.name, []))]
+    surveys = [it for stack in stacks for it in stack.current_results(case.name)]
     for result in surveys:
         if passes := [found.survey for found in result.record.findings if found.survey]:
             drawn, caption = picture.draw_survey(passes), picture.describe(passes)

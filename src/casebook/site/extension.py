@@ -11,7 +11,7 @@ from casebook.cases import all_cases, read_text
 from casebook.runs.records import json_schema
 from casebook.runs.shipped import usual_results
 from casebook.runs.store import load_runs
-from casebook.runs.table import as_csv, as_json, findings_table
+from casebook.runs.table import as_csv, as_json
 from casebook.site import lookup
 from casebook.site.chapters import chapter_page, find_lead
 from casebook.site.delivery import mark_as_built
@@ -25,7 +25,7 @@ from casebook.site.tables import Tables
 from casebook.terminal import progress
 
 # A line such as `% computed: tables.measured` in a page stands for that macro.
-_TABLES = "amd_status|cards|cases|controls|downloads|emulated|examined|filters|measured|reported|searched|stacks"
+_TABLES = "amd_status|cards|cases|controls|downloads|emulated|examined|filters|measured|reported|stacks"
 _COMPUTED = re.compile(rf"^% computed: (tables\.(?:{_TABLES})|download|reply)\r?$", re.M)
 
 
@@ -81,9 +81,8 @@ def _finish_site(evidence: Tables, render: Renderer) -> None:
     cases = list(evidence.cases.values())
     explain_terms(render.site, [f"notebooks/{case.name}.html" for case in cases] + ["book/index.html"])
     write_stamped_pages(evidence, render)
-    rows = findings_table(evidence.results, cases)
-    render.store("downloads/findings.csv", as_csv(rows))
-    render.store("downloads/findings.json", as_json(rows))
+    render.store("downloads/findings.csv", as_csv(evidence.findings))
+    render.store("downloads/findings.json", as_json(evidence.findings))
     render.store("downloads/run.schema.json", json.dumps(json_schema(), indent=1))
     render.store("_static/errors-data.js", lookup.errors_script(cases))
     render.store("_static/picker-data.js", lookup.picker_script(evidence))

@@ -9,12 +9,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from casebook.cases.releases import release_of
+from casebook.cases.releases import release_of, release_order
 from casebook.current_release import ROCM
 from casebook.figures.numbers import number_text, plain_numbers
 from casebook.products import product_table
 from casebook.runs.outputs import Picture
-from casebook.runs.records import Finding, StackFacts
+from casebook.runs.records import EMULATED, Finding, StackFacts
 from casebook.site.standings import conditions_of, span
 from casebook.survey.reproducer import fault_files
 
@@ -61,7 +61,9 @@ class Renderer:
         self._environment.filters |= {"code_spans": with_code_spans, "measure": _measure, "stored": self._store_picture}
         self._environment.filters["handed_over"] = self._store_fault_files
         self._environment.filters |= {"conditions": conditions_of, "span": span, "card": _card}
+        self._environment.filters["newest_first"] = lambda releases: sorted(releases, key=release_order, reverse=True)
         self._environment.globals |= {"current": ROCM, "products": product_table(), "release_of": release_of}
+        self._environment.globals["emulated_label"] = EMULATED
         self._environment.tests["picture"] = lambda value: isinstance(value, Picture)
 
     def html(self, macro: str, *arguments: Any) -> str:
