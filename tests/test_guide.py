@@ -19,6 +19,7 @@ from casebook.current_release import ROCM
 from casebook.project import ROOT
 from casebook.runs.store import load_runs
 from casebook.site.distribution import download_section, public_address, source_address, write_wheel
+from casebook.site.outline import Outline
 
 PAGES = ["index", "linux", "pytorch", "tensorflow"]
 AMD_WHEELS = {"torch": f"0+rocm{ROCM}", "rocm": ROCM, "tensorflow_rocm": f"0+rocm{ROCM}"}
@@ -106,9 +107,14 @@ def test_the_address_comes_from_the_settings_then_the_remote_and_is_never_made_u
     monkeypatch.setattr("casebook.site.distribution.ROOT", tmp_path)
     (wheel := tmp_path / "book.whl").touch()
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
-    assert "://" not in download_section(wheel, {})
+    assert source_address("") is None and "://" not in download_section(wheel, "", None)
     subprocess.run(["git", "-C", tmp_path, "remote", "add", "origin", "git@example.org:fork/book.git"], check=True)
-    assert "`git clone https://example.org/fork/book`" in download_section(wheel, {})
-    assert source_address({"repository": {"url": "https://example.org/team/book"}}) == "https://example.org/team/book"
-    site = {"html": {"baseurl": "https://example.org/book/"}}
-    assert "wget -P ~/Downloads https://example.org/book/downloads/book.whl" in download_section(wheel, site)
+    assert "`git clone https://example.org/fork/book`" in download_section(wheel, "", source_address(""))
+    settings = {
+        "repository": {"url": "https://example.org/team/book"},
+        "html": {"baseurl": "https://example.org/book/"},
+    }
+    outline = Outline({}, settings, is_teams=False)
+    assert source_address(outline.repository) == "https://example.org/team/book"
+    offer = download_section(wheel, outline.address, None)
+    assert "wget -P ~/Downloads https://example.org/book/downloads/book.whl" in offer

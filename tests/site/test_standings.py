@@ -73,10 +73,7 @@ def test_a_downloaded_notebook_has_its_answer_and_no_link_into_the_void(evidence
     assert ("https://example.org/book/notebooks/operator-survey.html" in text) == bool(address)
 
 
-def test_a_result_has_an_address_only_if_the_book_has_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("casebook.site.distribution.ROOT", tmp_path)
-    assert "://" not in reply_section({})
-    form = re.search(
-        r"issues/new\?template=([\w.-]+)", reply_section({"repository": {"url": "https://github.com/a/b"}})
-    )
+def test_a_result_has_an_address_only_if_the_book_has_one():
+    assert "://" not in reply_section(None)
+    form = re.search(r"issues/new\?template=([\w.-]+)", reply_section("https://github.com/a/b"))
     assert (ROOT / ".github/ISSUE_TEMPLATE" / form[1]).is_file()

@@ -1,14 +1,13 @@
 """The cases: each is a notebook `NAME.py`, with its facts in `NAME.toml` beside it."""
 
 import shlex
-import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from casebook.cases.text_files import read_text
+from casebook.cases.text_files import read_text, read_toml
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import NAME_PATTERN, ROOT
 
@@ -135,10 +134,8 @@ class Case(_Facts):
 def load_case(notebook: Path) -> Case:
     facts_file = notebook.with_suffix(".toml")
     try:
-        facts = tomllib.loads(read_text(facts_file)) if facts_file.exists() else {"title": notebook.stem}
+        facts = read_toml(facts_file) if facts_file.exists() else {"title": notebook.stem}
         return Case.model_validate({**facts, "name": notebook.stem, "notebook": notebook.resolve()})
-    except tomllib.TOMLDecodeError as error:
-        raise CasebookError(f"{facts_file} is not valid TOML: {error}") from None
     except ValidationError as error:
         raise CasebookError(f"{facts_file}: {first_complaint(error)}") from None
 

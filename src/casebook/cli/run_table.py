@@ -49,10 +49,16 @@ def _routine(run: Run) -> list[tuple[tuple[str, str], int]]:
 
 
 def _print_sweep(batch: "Batch") -> None:
-    rows = batch.sweep_rows()
-    names = list(dict.fromkeys(name for row in rows for name in row["parameters"]))
-    others = [key for key in ("stack", "case") if len({row[key] for row in rows}) > 1] + ["verdict", "reason", "run"]
-    cells = [[*(row["parameters"].get(name, "") for name in names), *(row[key] for key in others)] for row in rows]
+    rows = batch.sweep_rows
+    names = list(dict.fromkeys(name for row in rows for name in row.parameters))
+    others = [key for key in ("stack", "case") if len({getattr(row, key) for row in rows}) > 1] + [
+        "verdict",
+        "reason",
+        "run",
+    ]
+    cells = [
+        [*(row.parameters.get(name, "") for name in names), *(getattr(row, key) for key in others)] for row in rows
+    ]
     print_table([*names, *others], [[str(cell) for cell in line] for line in cells])
     for run in {run.stack.label: run for run in batch.runs}.values():
         print(plain(f"{run.stack.label}." + " This is a control, not a ROCm result." * run.stack.is_control))

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any
 
 from casebook.emulator.client import Unsupported, ask
-from casebook.worker.emulators import IN_PLACE_OF
+from casebook.worker.emulators import IN_PLACE_OF, ActivityReport, Launch
 
 
 class ActivityLog:
     def __init__(self) -> None:
-        self.listed: list[dict[str, Any]] | None = None  # while it is a list, launches are only listed
+        self.listed: list[Launch] | None = None  # while it is a list, launches are only listed
         self._on_amd: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._on_cpu: Counter[str] = Counter()
         self._told: set[str] = set()
@@ -37,10 +36,10 @@ class ActivityLog:
         ask("lacked", what)
         return Unsupported(what)
 
-    def take(self) -> dict[str, Any]:
+    def take(self) -> ActivityReport:
         """The operators since the last call, as plain data."""
         on_amd = {operator: dict(libraries) for operator, libraries in self._on_amd.items()}
-        taken = {"on_amd": on_amd, "on_cpu": dict(self._on_cpu)}
+        taken = ActivityReport(on_amd=on_amd, on_cpu=dict(self._on_cpu))
         self._on_amd.clear()
         self._on_cpu.clear()
         return taken

@@ -8,15 +8,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any
 
 from casebook.emulator.activity import ActivityLog
+from casebook.emulator.answers import CardFacts, Race, Reached
 from casebook.emulator.cards import CARDS
 from casebook.emulator.client import ask
 from casebook.emulator.runtime import Runtime
+from casebook.worker.emulators import ActivityReport, Launch
 
 
-def _pair(race: dict[str, Any]) -> object:
+def _pair(race: Race) -> object:
     return race["kernel"], sorted(touch["offset"] for touch in race["touches"])
 
 
@@ -27,20 +28,20 @@ class EmulatedGpu:
         self.card, self.activity = CARDS[self.facts["target"]], ActivityLog()
         self.has_bridge = False  # whether torch's "cuda" is the bridge's, and not a ROCm build's own
         self._libraries: dict[str, ctypes.CDLL] = {}
-        self._launches: list[dict[str, Any]] = []
-        self._races: list[dict[str, Any]] | None = None
+        self._launches: list[Launch] = []
+        self._races: list[Race] | None = None
         self._turn = threading.RLock()
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> CardFacts:
         """What the worker reports of this stack, as plain data. The ROCm is the one that this process has loaded."""
-        return dict(ask("facts"))
+        return ask("facts")
 
     @cached_property
     def release(self) -> str:
         return str(self.facts["rocm"])
 
-    def take_activity(self) -> dict[str, Any]:
+    def take_activity(self) -> ActivityReport:
         """Everything since the last call, as the plain data that crosses to the book."""
         launches, self._launches = self._launches, []
         if self.activity.listed is None and ("runtime" in vars(self) or ask("has_runtime")):
@@ -74,11 +75,11 @@ class EmulatedGpu:
         return address.value or 0
 
     @contextmanager
-    def listing_launches(self) -> Iterator[list[dict[str, Any]]]:
+    def listing_launches(self) -> Iterator[list[Launch]]:
         """Launches inside are not executed, and are listed as it ends. No operator counts as run."""
         outer = self.activity.listed
         (self._launches if outer is None else outer).extend(self._take_launches())
-        launches: list[dict[str, Any]] = []
+        launches: list[Launch] = []
         self.activity.listed = launches
         try:
             with self.runtime.watching(only_lists=True):
@@ -87,11 +88,11 @@ class EmulatedGpu:
             launches += self._take_launches()
             self.activity.listed = outer
 
-    def _take_launches(self) -> list[dict[str, Any]]:
+    def _take_launches(self) -> list[Launch]:
         launches = self.runtime.take_launches()
         if self.activity.listed is None:
             return launches
-        return [{key: launch[key] for key in ("name", "grid", "block")} for launch in launches]
+        return [Launch(name=it["name"], grid=it["grid"], block=it["block"]) for it in launches]
 
     @contextmanager
     def counting_launches(self, program: str) -> Iterator[None]:
@@ -103,9 +104,9 @@ class EmulatedGpu:
                 self.activity.ran_on_amd(program, library)
 
     @contextmanager
-    def watching_waves(self, seed: int | None = None) -> Iterator[list[dict[str, Any]]]:
+    def watching_waves(self, seed: int | None = None) -> Iterator[list[Race]]:
         """Yield a list that fills with the LDS's races. A `seed` shuffles the waves after each barrier."""
-        races: list[dict[str, Any]] = []
+        races: list[Race] = []
         outer, self._races = self._races, races
         try:
             with self.runtime.watching(
@@ -125,10 +126,10 @@ class EmulatedGpu:
         return self.runtime.watching(first_group=first)
 
     @property
-    def latest_kernel(self) -> dict[str, Any]:
+    def latest_kernel(self) -> Reached:
         """The last kernel to run, as plain data, with the instructions of it that have been reached."""
         number = self.runtime.hip.casebook_latest_program()
-        return dict(ask("reached", number)) if number else {}
+        return ask("reached", number) if number else {}
 
     @contextmanager
     def using(self, memory: Iterable[tuple[int, int]]) -> Iterator[None]:

@@ -6,12 +6,12 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from casebook.emulator import stand_in, toolchain
+from casebook.emulator.answers import CardFacts
 from casebook.emulator.builds import RELEASES, TITLES, RocmBuild, build_around, find_build
 from casebook.emulator.cards import Card
 from casebook.emulator.client import Unsupported
@@ -98,7 +98,7 @@ class Libraries:
         self._card, self._chosen = card, find_build(rocm, card) if rocm else None
         self._real_runtimes: dict[Path, Path] = {}  # by the stand-in for each
         self._for_brought: set[Path] = set()  # the stand-ins for runtimes that came with the program
-        self._told: dict[str, Any] = {}
+        self._told: dict[str, dict[str, str]] = {}  # the versions that `facts` gave, by build
         self._checked: set[Part] = set()
         self._turn = threading.RLock()
 
@@ -121,12 +121,18 @@ class Libraries:
     def has_brought_its_runtime(self, asker: Asker) -> bool:
         return self.runtime_of(asker) in self._for_brought
 
-    def facts(self, asker: Asker) -> dict[str, Any]:
+    def facts(self, asker: Asker) -> CardFacts:
         real = self._real_runtimes.get(self.runtime_of(asker) or Path())
         build = build_around(real) if real and self.has_brought_its_runtime(asker) else self.build_of(asker)
         self._told[build.choice] = build.versions()
-        about = {"rocm": build.release, "choice": build.choice, "origin": build.origin, "libraries": build.versions()}
-        return {"target": self._card.target, "card": self._card.name, **about}
+        return {
+            "target": self._card.target,
+            "card": self._card.name,
+            "rocm": build.release,
+            "choice": build.choice,
+            "origin": build.origin,
+            "libraries": build.versions(),
+        }
 
     def is_fetched(self, file: Path) -> bool:
         return file.is_relative_to(emulator_cache().resolve())

@@ -8,9 +8,9 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from casebook.emulator.client import Unsupported, ask
+from casebook.worker.emulators import Launch
 
 _U64 = ctypes.c_uint64
 
@@ -47,13 +47,15 @@ class Runtime:
         os.environ.update(line.partition("=")[::2] for line in settings.splitlines())
         return library
 
-    def take_launches(self) -> list[dict[str, Any]]:
+    def take_launches(self) -> list[Launch]:
         """The launches since the last call, each with its kernel's `name` and `id_reads`."""
         count = _U64()
         noted = self.hip.casebook_take_launches(ctypes.byref(count))[: count.value]
         kernels = ask("describe", *(it.kernel for it in noted)) if noted else []
-        shapes = [{"grid": list(it.grid), "block": list(it.block), "launches": it.launches} for it in noted]
-        return [{**kernel, **shape} for kernel, shape in zip(kernels, shapes)]
+        return [
+            Launch(name=name, id_reads=id_reads, grid=list(it.grid), block=list(it.block), launches=it.launches)
+            for (name, id_reads), it in zip(kernels, noted)
+        ]
 
     @contextmanager
     def watching(self, **settings: int) -> Iterator[None]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from casebook.emulator import images, launch_abi, toolchain
+from casebook.emulator.answers import CardFacts, Race, Reached, Touch
 from casebook.emulator.cards import Card
 from casebook.emulator.client import Unsupported
 from casebook.emulator.code_object import CodeObject, KernelCode
@@ -55,7 +56,7 @@ class EmulatorSession:
         self._untold: list[tuple[str, list[int]]] = []  # lacks, each with the ancestry of the process that met it
         self._on_cpu: dict[str, None] = {}
         self._substitutes: dict[str, None] = {}
-        self._races: defaultdict[int, dict[object, dict[str, Any]]] = defaultdict(dict)
+        self._races: defaultdict[int, dict[object, Race]] = defaultdict(dict)
 
     # Libraries.
     def library(self, asker: Asker, name: str, needer: str) -> bytes:
@@ -67,7 +68,7 @@ class EmulatorSession:
     def has_kernels(self, asker: Asker, library: str) -> bool:
         return self._libraries.has_kernels(asker, library)
 
-    def facts(self, asker: Asker) -> dict[str, Any]:
+    def facts(self, asker: Asker) -> CardFacts:
         return self._libraries.facts(asker)
 
     def settings(self, asker: Asker) -> bytes:
@@ -145,26 +146,28 @@ class EmulatorSession:
 
     def race(self, asker: Asker, number: str, address: str, *both: str) -> None:
         program, sides = self._program(number), (list(map(int, both[:3])), list(map(int, both[3:])))
+        entry = program.kernel.entry
         touches = [
-            {"wave": wave, "writes": bool(writes), "instruction": program.read(place).text}
-            | {"offset": place - program.kernel.entry}
+            Touch(wave=wave, writes=bool(writes), instruction=program.read(place).text, offset=place - entry)
             for place, wave, writes in sides
         ]
-        found = {"kernel": program.kernel.name, "address": int(address), "touches": touches}
+        found = Race(kernel=program.kernel.name, address=int(address), touches=touches)
         self._races[asker.pid].setdefault((program.kernel.name, frozenset(side[0] for side in sides)), found)
 
     # What probes ask about kernels.
-    def races(self, asker: Asker) -> list[dict[str, Any]]:
+    def races(self, asker: Asker) -> list[Race]:
         return list(self._races.pop(asker.pid, {}).values())
 
-    def describe(self, _: Asker, *kernels: str) -> list[dict[str, Any]]:
+    def describe(self, _: Asker, *kernels: str) -> list[tuple[str, list[str]]]:
+        """Each kernel's name, and its instructions that read the workgroup's position."""
+
         def id_reads(kernel: int) -> list[str]:
             programs = (self._programs[self._numbers.get((kernel, watches), 0)] for watches in (False, True))
             return next((program.id_reads for program in programs if program), [])
 
-        return [{"name": self._kernels[it].code.name, "id_reads": id_reads(it)} for it in map(int, kernels)]
+        return [(self._kernels[it].code.name, id_reads(it)) for it in map(int, kernels)]
 
-    def reached(self, _: Asker, number: str) -> dict[str, Any]:
+    def reached(self, _: Asker, number: str) -> Reached:
         program = self._program(number)
         instructions = [text for _, text in sorted(program.reached.items())]
         return {"lanes": program.kernel.lanes, "lds_bytes": program.kernel.lds_bytes, "instructions": instructions}
@@ -195,7 +198,7 @@ class EmulatorSession:
             self._untold = [(what, line) for what, line in self._untold if asker.pid not in line]
         return list(dict.fromkeys(lacks))
 
-    def summary(self, _: Asker) -> dict[str, Any]:
+    def summary(self, _: Asker) -> dict[str, object]:
         kernels: Counter[str] = Counter()
         launches: Counter[str] = Counter()
         for kernel, count in zip(self._kernels, self._counts, strict=False):

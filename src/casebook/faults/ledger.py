@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 EntryState = Literal["passed", "failed", "unchecked", "does not apply"]
 ExitStatus = Literal[0, 1, 2, 130]
@@ -66,5 +66,5 @@ class Ledger:
         parts += [f"{counts['does not apply']:,} not applicable"] * bool(counts["does not apply"])
         return f"{answer or answers[self.exit_status]}: {extent or ', '.join(parts)}."
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {"exit_status": self.exit_status, "ledger": [asdict(entry) for entry in self.entries]}

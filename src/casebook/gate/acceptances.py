@@ -1,13 +1,13 @@
 """A file of faults that a team knows of and lives with, so that they no longer close the gate."""
 
-import tomllib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from casebook.cases import first_complaint, read_text
+from casebook.cases import first_complaint
+from casebook.cases.text_files import read_toml
 from casebook.problems import CasebookError
 
 
@@ -49,9 +49,7 @@ def read_acceptances(path: Path | None) -> list[Acceptance]:
     keys = ", ".join(name for name in Acceptance.model_fields if name != "reason")
     hint = f"Write each as [[accept]], with a reason and at least one of: {keys}."
     try:
-        acceptances = _File.model_validate(tomllib.loads(read_text(path))).accept
-    except tomllib.TOMLDecodeError as error:
-        raise CasebookError(f"{path} is not valid TOML: {error}") from None
+        acceptances = _File.model_validate(read_toml(path)).accept
     except ValidationError as error:
         raise CasebookError(f"{path}: {first_complaint(error)}. {hint}") from None
     if not all(acceptance.patterns for acceptance in acceptances):

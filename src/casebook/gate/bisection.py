@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from casebook.cases import Case
 from casebook.cases.parameters import Parameters
@@ -36,7 +35,7 @@ class Bisection:
     caveat: str | None
     ledger: Ledger
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         changed = [change.as_json() for change in self.changes]
         return vars(self) | {"changes": changed, "runs": [str(folder) for folder in self.runs], **self.ledger.as_json()}
 

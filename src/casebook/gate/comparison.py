@@ -1,7 +1,7 @@
 """Whether two runs clear an upgrade."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
 from casebook.faults.ledger import Entry, Ledger
 from casebook.gate.acceptances import Acceptance, reason_to_accept
@@ -25,7 +25,7 @@ class Comparison:
     def groups(self) -> dict[ChangeStatus, list[Change]]:
         return {status: [it for it in self.changes if it.status == status] for status in get_args(ChangeStatus)}
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             **{status: [change.as_json() for change in group] for status, group in self.groups.items()},
             "accepted": [change.as_json() | {"reason": reason} for change, reason in self.accepted.items()],

@@ -12,7 +12,7 @@ from casebook.gate.acceptances import Acceptance
 from casebook.gate.changes import hardware_gap
 from casebook.gate.costs import Round
 from casebook.gate.regressions import Regression, RegressionKind, megabytes
-from casebook.gate.upgrade_result import Measured, UpgradeResult
+from casebook.gate.upgrade_result import Measured, Timing, UpgradeResult
 from casebook.hunt.result import entry_for
 from casebook.hunt.stages import confirmed, first_trace
 from casebook.hunt.watch.alarm import Alarm
@@ -122,12 +122,8 @@ class _Pair:
                         "slower", found.where, reason=f"The timings are too noisy to clear {found.op}: {found.summary}"
                     )
                 )
-        first_calls = [
-            {"op": it.op, "layer": it.site.layer, "location": it.site.location, "old": it.old, "new": it.new}
-            for it in costs.first_calls([first])
-        ]
-        figures = {"rounds": len(rounds), "seconds": (old, new), "first_calls": first_calls}
-        return Measured(slower + regressions.from_first_calls(costs.first_calls(rounds)), entries, figures=figures)
+        timing = Timing(len(rounds), (old, new), costs.first_calls([first]))
+        return Measured(slower + regressions.from_first_calls(costs.first_calls(rounds)), entries, timing=timing)
 
     def _memory(self) -> Measured:
         progress("Measuring memory")
@@ -143,7 +139,7 @@ class _Pair:
             entries.append(
                 Entry("memory", "the host's", reason="The host's memory: only the GPU's was read.", counts=False)
             )
-        return Measured(larger, entries, figures={"peak_bytes": peaks})
+        return Measured(larger, entries, peak_bytes=peaks)
 
     def _watch(self, side: Session) -> Watched:
         progress(f"Checking values on the {'new' if side is self.new else 'old'} stack")

@@ -1,17 +1,25 @@
 """What `check-upgrade` found: its ledger, and the views of it for a person and for a program."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, get_args
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import get_args
 
 from casebook.faults.ledger import Entry, Ledger
 from casebook.gate.acceptances import Acceptance, reason_to_accept
 from casebook.gate.changes import stack_differences
+from casebook.gate.costs import Growth
 from casebook.gate.regressions import Regression, RegressionKind
 from casebook.gate.reports import GateReport
 from casebook.runs.records import StackFacts
 
 _MOST_FIRST_CALLS = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    rounds: int = 0
+    seconds: tuple[float, float] | None = None  # in warm calls: on the old stack, and on the new
+    first_calls: Sequence[Growth] = ()
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,8 @@ class Measured:
     regressions: Sequence[Regression] = ()
     entries: Sequence[Entry] = ()  # what passed and what was left unchecked, each under a kind of regression
     on_both: Sequence[Regression] = ()  # faults that the old stack has too
-    figures: Mapping[str, Any] = field(default_factory=dict)  # keys of the JSON
+    timing: Timing | None = None
+    peak_bytes: tuple[int, int] | None = None  # on the old stack, and on the new
 
 
 @dataclass(frozen=True)
@@ -56,17 +65,22 @@ class UpgradeResult:
         return list(dict.fromkeys(entry.reason for entry in self.ledger.excused("unchecked")))
 
     @property
-    def _figures(self) -> dict[str, Any]:
-        figures = {"first_calls": [], "rounds": 0, "seconds": None, "peak_bytes": None}
-        return figures | {key: value for part in self.parts for key, value in part.figures.items()}
+    def _timing(self) -> Timing:
+        return next((part.timing for part in self.parts if part.timing), Timing())
 
-    def as_json(self) -> dict[str, Any]:
-        faults: dict[str, list[Any]] = {"regressions": [], "accepted": [], "on_both": []}
+    def as_json(self) -> dict[str, object]:
+        faults: dict[str, list[object]] = {"regressions": [], "accepted": [], "on_both": []}
         for key, regression, excuse in self._faults:
             faults[key].append(asdict(regression) | ({"reason": excuse} if key == "accepted" else {}))
         stacks = {"old": self.old.model_dump(), "new": self.new and self.new.model_dump()}
         gaps = {"unchecked": self._unchecked, "problems": self.ledger.problems}
-        return {**faults, **gaps, **self._figures, **stacks, **self.ledger.as_json()}
+        first_calls = [
+            {"op": it.op, "layer": it.site.layer, "location": it.site.location, "old": it.old, "new": it.new}
+            for it in self._timing.first_calls
+        ]
+        peak_bytes = next((part.peak_bytes for part in self.parts if part.peak_bytes), None)
+        figures = vars(self._timing) | {"first_calls": first_calls, "peak_bytes": peak_bytes}
+        return {**faults, **gaps, **figures, **stacks, **self.ledger.as_json()}
 
     def as_report(self) -> GateReport:
         new = self.new.label if self.new else "a stack that does not start"
@@ -90,7 +104,5 @@ class UpgradeResult:
 
     @property
     def _first_calls(self) -> list[str]:
-        shown = self._figures["first_calls"][:_MOST_FIRST_CALLS]
-        return [
-            f"First calls of {it['op']}, beyond warm ones: {it['old']:.2f} s, then {it['new']:.2f} s." for it in shown
-        ]
+        shown = self._timing.first_calls[:_MOST_FIRST_CALLS]
+        return [f"First calls of {it.op}, beyond warm ones: {it.old:.2f} s, then {it.new:.2f} s." for it in shown]

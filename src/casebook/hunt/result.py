@@ -1,7 +1,6 @@
 """A hunt's outcome: its ledger, and its JSON."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from casebook.faults.ledger import Entry, Ledger
 from casebook.hunt.trace import Trace
@@ -43,7 +42,7 @@ class Hunt:
     def faults_of(self, rank: int) -> list[Trace]:
         return [trace for trace in self.faults if any(rank in alarm.ranks for alarm in (trace.alarm, *trace.also))]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         ledger, ranks = self.ledger, self.watched.ranks.items()
         return {
             "format": self.stack.format,
@@ -66,12 +65,12 @@ def entry_for(trace: Trace) -> Entry:
     return entry.settled("unchecked", f"This could not be confirmed as a fault of AMD's kernels: {reason}")
 
 
-def _watch_as_json(watched: Watched, faults: list[Trace]) -> dict[str, Any]:
+def _watch_as_json(watched: Watched, faults: list[Trace]) -> dict[str, object]:
     script = {"ending": watched.ending, "account": watched.account}
     return {"faults": [_fault_as_json(trace) for trace in faults], **watched.tally, "script": script}
 
 
-def _fault_as_json(trace: Trace) -> dict[str, Any]:
+def _fault_as_json(trace: Trace) -> dict[str, object]:
     alarm, rate = trace.alarm, trace.replay and trace.replay.rate
     recipe, call, line, forward = alarm.recipe, alarm.call, alarm.place["line"], alarm.place["forward"]
     return {

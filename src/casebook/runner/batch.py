@@ -1,19 +1,32 @@
 """All the runs of one `casebook run`: each plan on each stack, and the ledger of what they checked."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from casebook.cases import Case
+from casebook.cases.parameters import Parameters
 from casebook.faults.known import affects
 from casebook.faults.ledger import Entry, Ledger
 from casebook.problems import CasebookError
 from casebook.runner.entries import case_entries
 from casebook.runner.plans import Plan, run_plans
 from casebook.runner.request import RunRequest
+from casebook.runs.records import CaseRecord
 from casebook.runs.store import Run
 from casebook.stack.named import NamedStack
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    """One case at one point of a sweep."""
+
+    parameters: Parameters  # those that the sweep varies
+    stack: str | None
+    case: str
+    verdict: str
+    reason: str
+    run: str
 
 
 @dataclass(frozen=True)
@@ -45,29 +58,13 @@ class Batch:
                 entries += [replace(it, subject=f"{it.subject} ({where})") if where else it for it in own]
         return Ledger(entries)
 
-    def sweep_rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for plan, run in self.done:
-            names = [pair.partition("=")[0] for pair in plan.point]
-            for case, record in run.cases.items():
-                telling = [
-                    it for it in record.findings if it.shows_fault or (it.tests_stack and it.verdict == record.verdict)
-                ]
-                rows.append(
-                    {
-                        "parameters": {name: record.parameters[name] for name in names if name in record.parameters},
-                        "stack": run.header.name,
-                        "case": case,
-                        "verdict": record.verdict or "no check of the stack",
-                        "reason": f"{telling[0].check}: {telling[0].reason}" if telling else "",
-                        "run": str(run.folder),
-                    }
-                )
-        return rows
+    @property
+    def sweep_rows(self) -> list[SweepRow]:
+        return [_sweep_row(plan, run, record) for plan, run in self.done for record in run.cases.values()]
 
-    def as_json(self, fault_files: list[Path]) -> dict[str, Any]:
+    def as_json(self, fault_files: list[Path]) -> dict[str, object]:
         documents = [run.as_json() for run in self.runs]
-        findings = [finding for document in documents for finding in document["findings"]]
+        findings = [finding.model_dump(mode="json") for run in self.runs for finding in run.findings]
         is_matrix = self.request.stacks_file or self.request.sweeps or not documents
         return {
             **({"format": 1, "stack": None, "findings": findings, "runs": documents} if is_matrix else documents[0]),
@@ -75,9 +72,18 @@ class Batch:
             "left_out": self.left_out,
             "not_named": self.not_named,
             "fault_files": list(map(str, fault_files)),
-            **({"sweep": self.sweep_rows()} if self.request.sweeps else {}),
+            **({"sweep": list(map(asdict, self.sweep_rows))} if self.request.sweeps else {}),
             **self.ledger.as_json(),
         }
+
+
+def _sweep_row(plan: Plan, run: Run, record: CaseRecord) -> SweepRow:
+    names = [pair.partition("=")[0] for pair in plan.point]
+    varied = {name: record.parameters[name] for name in names if name in record.parameters}
+    telling = [it for it in record.findings if it.shows_fault or (it.tests_stack and it.verdict == record.verdict)]
+    verdict = record.verdict or "no check of the stack"
+    reason = f"{telling[0].check}: {telling[0].reason}" if telling else ""
+    return SweepRow(varied, run.header.name, record.case, verdict, reason, str(run.folder))
 
 
 def run_entries(cases: list[Case], run: Run | None, named: bool, is_explained: bool = False) -> list[Entry]:

@@ -1,11 +1,11 @@
 """A file of named stacks, oldest release first."""
 
-import tomllib
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from casebook.cases import first_complaint, read_text
+from casebook.cases import first_complaint
+from casebook.cases.text_files import read_toml
 from casebook.problems import CasebookError, did_you_mean
 from casebook.project import ROOT
 from casebook.stack.named import NamedStack
@@ -16,10 +16,7 @@ def read_stacks(path: Path, only: list[str] | None = None) -> list[NamedStack]:
         path = ROOT / path
     if not path.is_file():
         raise CasebookError(f'There is no stacks file "{path}".')
-    try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise CasebookError(f"{path} is not valid TOML: {error}") from None
+    document = read_toml(path)
     if unknown := sorted(set(document) - {"stacks", "slurm"}):
         raise CasebookError(f'{path} has an unknown table "{unknown[0]}". Write each stack as [stacks.NAME].')
     tables, shared = document.get("stacks"), document.get("slurm", {})

@@ -7,12 +7,12 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from casebook.problems import CasebookError
 from casebook.runs.exhibits import EXHIBIT, METADATA_KEY, Exhibit, Figure, NotebookOnly
+from casebook.runs.records import NotebookJson
 from casebook.runs.store import read_json
 
 _LONGEST_TEXT = 20_000
@@ -66,12 +66,12 @@ def read_cells(path: Path) -> list[StoredCell]:
         raise CasebookError(f"{path} is damaged: it is not a notebook that a run writes.") from None
 
 
-def is_progress(output: dict[str, Any]) -> bool:
+def is_progress(output: NotebookJson) -> bool:
     """What a notebook prints to standard error, such as a download's size, is for whoever waits for it."""
     return output.get("output_type") == "stream" and output.get("name") == "stderr"
 
 
-def _read_outputs(outputs: list[dict[str, Any]]) -> list[Output]:
+def _read_outputs(outputs: list[NotebookJson]) -> list[Output]:
     """Prints that follow one another become one text, as in Jupyter."""
     read: list[Output] = []
     kept = itertools.filterfalse(is_progress, outputs)
@@ -82,7 +82,7 @@ def _read_outputs(outputs: list[dict[str, Any]]) -> list[Output]:
     return read
 
 
-def _read_output(output: dict[str, Any]) -> Output | None:
+def _read_output(output: NotebookJson) -> Output | None:
     data, fields = output.get("data", {}), output.get("metadata", {}).get(METADATA_KEY)
     if not isinstance(data, dict):
         raise TypeError("an output's data is a table of types")

@@ -15,14 +15,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from casebook.cases import first_complaint
+from casebook.cases import NAME_PATTERN, first_complaint
 from casebook.cases.text_files import decode
 from casebook.privacy import scrub_strings, without_secrets
 from casebook.problems import CasebookError
 from casebook.runs.displacement import left_standing, says_more
 from casebook.runs.outputs import read_cells
 from casebook.runs.pasted import RESULT_END, RESULT_START, write_pasted_run
-from casebook.runs.records import CaseRecord, Header
+from casebook.runs.records import CaseRecord, Header, NotebookJson
 from casebook.runs.store import (
     MAX_RUN_BYTES,
     Run,
@@ -35,7 +35,7 @@ from casebook.runs.store import (
     write_whole,
 )
 
-_RUN_FILE = re.compile(r"run\.json|cases/[a-z0-9][a-z0-9-]{0,63}\.(json|ipynb)")
+_RUN_FILE = re.compile(rf"run\.json|cases/{NAME_PATTERN.strip('^$')}\.(json|ipynb)")
 _PRIVATE = re.compile(r"(?<![\w.])(?:/home|/Users|[A-Za-z]:\\+Users)[\\/]+\w[\w.-]*|\bGPU-[0-9a-fA-F][0-9a-fA-F-]{15,}")
 
 
@@ -185,7 +185,7 @@ def publish(run: Run, results: Path) -> Path:
     return folder
 
 
-def _inert(notebook: dict[str, Any]) -> dict[str, Any]:
+def _inert(notebook: NotebookJson) -> NotebookJson:
     """Strip a notebook of HTML and scripts, for whoever opens it in Jupyter."""
     for cell in notebook["cells"]:
         for output in cell.get("outputs", []):

@@ -27,7 +27,7 @@ Verdict = Literal["reproduced", "clean", "inconclusive", "skipped"]
 DECIDED = ("reproduced", "clean")
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Label = Annotated[str, Field(max_length=200)]
-NotebookJson = dict[str, Any]  # the file cases/CASE.ipynb, in nbformat's layout
+NotebookJson = dict[str, Any]  # the file cases/CASE.ipynb or a part of it, in nbformat's layout
 
 
 class Boundary(BaseModel):
@@ -193,7 +193,7 @@ def emulator_lines(stack: StackFacts, operators: Operators | None) -> list[str]:
         return []
     builds = ", ".join(f"{library} {build}" for library, build in stack.emulator.libraries.items())
     return [
-        "No GPU ran this, so it is not a card's result." + (f" The build has {builds}." if builds else ""),
+        "No GPU ran this, so it is not a card's result." + (f" Its versions are {builds}." if builds else ""),
         *(operators.sentences if operators else []),
     ]
 
@@ -265,7 +265,7 @@ class CaseRecord(BaseModel):
         return {(found.check, found.evidence) for found in self.findings if found.verdict in DECIDED}
 
 
-def json_schema() -> dict[str, Any]:
+def json_schema() -> dict[str, object]:
     from pydantic import TypeAdapter
 
     return {

@@ -23,6 +23,7 @@ from casebook.runs.records import (
     CaseRecord,
     Finding,
     Header,
+    NotebookJson,
     Operators,
     StackFacts,
     add_up,
@@ -62,7 +63,7 @@ class Run:
     def notebook_path(self, case: str) -> Path:
         return self.folder / "cases" / f"{case}.ipynb"
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         findings = [finding.model_dump(mode="json") for finding in self.findings]
         errors = {name: record.error for name, record in self.cases.items() if record.error}
         document = {**self.header.model_dump(mode="json"), "run": str(self.folder), "findings": findings}
@@ -117,7 +118,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def save_case(folder: Path, record: CaseRecord, notebook: dict[str, Any]) -> None:
+def save_case(folder: Path, record: CaseRecord, notebook: NotebookJson) -> None:
     write_whole(folder / "cases" / f"{record.case}.ipynb", json.dumps(notebook, indent=1))
     write_whole(folder / "cases" / f"{record.case}.json", record.model_dump_json(indent=1))
 

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from casebook.cases import Case
-from casebook.cases.parameters import assignments_in, case_code, code_digest, declared_parameters
+from casebook.cases.parameters import Parameters, assignments_in, case_code, code_digest, declared_parameters
 from casebook.emulator.builds import DEFAULT_RELEASE, RELEASES
 from casebook.faults.reproducer import script_to_offer
 from casebook.figures.style import as_png
@@ -54,12 +54,13 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
     outputs = iter(_outputs_for(sources, stored, edits_are_cosmetic=bool(shown and not shown.stale)))
 
     own_code = "\n".join(case_code(case))
-    scripts = {
-        output.filename: render.store(f"downloads/{case.name}/{output.filename}", script)
+    texts = {
+        output.filename: script
         for stored_cell in stored
         for output in stored_cell.outputs
         if isinstance(output, Reproducer) and (script := script_to_offer(output, case, own_code))
     }
+    scripts = {name: render.store(f"downloads/{case.name}/{name}", text) for name, text in texts.items()}
     answers = _answers(case, evidence)
     blank = notebook_to_download(case, notebook, answers, address)
     downloads = {f"{case.name}.ipynb": render.store(f"downloads/{case.name}.ipynb", blank), **scripts}
@@ -79,9 +80,7 @@ def chapter_page(case: Case, lead: Lead | None, evidence: Tables, render: Render
             if matching := next(outputs):
                 parts.append(render.block("chapter.outputs", matching, shown and shown.run.stack, scripts))
                 if offered := [it.filename for it in matching if isinstance(it, Reproducer) and it.filename in scripts]:
-                    takes_device = RESULT_START in (render.site / "downloads" / case.name / offered[0]).read_text(
-                        "utf-8"
-                    )
+                    takes_device = RESULT_START in texts[offered[0]]
                     parts.append(render.block("chapter.confirmation", case, offered, takes_device, evidence.standings))
     results = "tables.mistake" if case.kind == "mistake" else "tables.history"
     parts += ["## Results on every stack", render.block(results, case, evidence)]
@@ -152,13 +151,13 @@ def _merit(case: Case, result: CaseResult) -> tuple[Any, ...]:
     )
 
 
-def _own_parameters(case: Case, record: CaseRecord) -> dict[str, Any]:
+def _own_parameters(case: Case, record: CaseRecord) -> Parameters:
     """The parameters that the run gave another value than today's default."""
     defaults = declared_parameters(case)
     return {name: value for name, value in record.parameters.items() if value != defaults.get(name, value)}
 
 
-def _as_it_ran(source: str, parameters: dict[str, Any]) -> str:
+def _as_it_ran(source: str, parameters: Parameters) -> str:
     """The parameters cell, with these values in place of its own."""
     lines = source.encode().split(b"\n")
     for name, old in reversed(assignments_in(source)):
@@ -180,7 +179,7 @@ def _best_first(case: Case, evidence: Tables) -> Iterator[tuple[CaseResult, list
             yield result, cells
 
 
-def _code(cell: Any, parameters: dict[str, Any]) -> str:
+def _code(cell: Any, parameters: Parameters) -> str:
     tags = cell.metadata.get("tags", [])
     source = _as_it_ran(cell.source, parameters) if "parameters" in tags else cell.source
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", source))])

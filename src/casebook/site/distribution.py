@@ -9,7 +9,6 @@ import subprocess
 import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any
 
 from casebook.project import ROOT
 
@@ -48,31 +47,31 @@ def public_address(remote: str) -> str | None:
     return f"{parts[1] or 'https'}://{parts[2] or parts[3]}/{parts[4].strip('/').removesuffix('.git')}"
 
 
-def source_address(settings: dict[str, Any]) -> str | None:
+def source_address(configured: str) -> str | None:
     """The source's address, from `repository.url` in _config.yml or else the checkout's remote."""
-    if configured := (settings.get("repository") or {}).get("url"):
-        return public_address(str(configured))
+    if configured:
+        return public_address(configured)
     if not ((ROOT / ".git").exists() and shutil.which("git")):
         return None
     asked = subprocess.run(["git", "-C", ROOT, "remote", "get-url", "origin"], capture_output=True, text=True)
     return public_address(asked.stdout)
 
 
-def download_section(wheel: Path, settings: dict[str, Any]) -> str:
+def download_section(wheel: Path, site: str, source: str | None) -> str:
     """The Markdown that offers the wheel, for a page of the guide or the manual."""
     link = f'<a download href="../../downloads/{wheel.name}">{wheel.name}</a>'
     blocks = [f"Download {link} ({wheel.stat().st_size / 1e6:.1f} MB) into your `Downloads` folder."]
-    if site := str((settings.get("html") or {}).get("baseurl") or "").strip().rstrip("/"):
+    if site:
         command = f"wget -P ~/Downloads {shlex.quote(f'{site}/downloads/{wheel.name}')}"
         blocks[0] += f" On a machine with no browser, run `{command}`."
-    if address := source_address(settings):
-        blocks.append(f"The source is at <{address}>. To work on it, run `git clone {address}`.")
+    if source:
+        blocks.append(f"The source is at <{source}>. To work on it, run `git clone {source}`.")
     return "\n\n".join(blocks)
 
 
-def reply_section(settings: dict[str, Any]) -> str:
+def reply_section(address: str | None) -> str:
     """The Markdown that says where a result can be sent."""
-    if not (address := source_address(settings)):
+    if not address:
         return (
             "**This copy of the book names no repository, so it has no address for results.** Give yours to "
             "whoever gave you the book, or post it in the upstream thread under the chapter's *Sources*. "

@@ -15,7 +15,7 @@ from casebook.runs.table import as_csv, as_json
 from casebook.site import lookup
 from casebook.site.chapters import chapter_page, find_lead
 from casebook.site.delivery import mark_as_built
-from casebook.site.distribution import download_section, reply_section, write_wheel
+from casebook.site.distribution import download_section, reply_section, source_address, write_wheel
 from casebook.site.doctor_pages import error_index, gpu_table
 from casebook.site.glossary import explain_terms
 from casebook.site.outline import Outline, read_outline
@@ -61,9 +61,10 @@ def _lay_out(app: Any, config: Any) -> None:
 def _write_pages(sources: Path, outline: Outline, evidence: Tables, render: Renderer) -> None:
     cases = list(evidence.cases.values())
     leads = {case.name: find_lead(case, evidence) for case in cases}
+    source = source_address(outline.repository)
     sections = {
-        "download": download_section(write_wheel(render.site / "downloads"), outline.settings),
-        "reply": reply_section(outline.settings),
+        "download": download_section(write_wheel(render.site / "downloads"), outline.address, source),
+        "reply": reply_section(source),
         "tables.cases": render.block("chapter.gallery", evidence.groups, leads),
     }
     for path in sources.rglob("*.md"):

@@ -41,6 +41,11 @@ class Outline:
         """Where the book is published, or empty if that is not known."""
         return str((self.settings.get("html") or {}).get("baseurl") or "").strip().rstrip("/")
 
+    @property
+    def repository(self) -> str:
+        """The repository that the settings name, or empty."""
+        return str((self.settings.get("repository") or {}).get("url") or "")
+
     def lists(self, page: str) -> bool:
         return any(fnmatch(page, name) for name in self.pages)
 

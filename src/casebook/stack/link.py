@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from casebook.privacy import without_secrets
 from casebook.problems import CasebookError
-from casebook.stack.messages import LinkOptions, Reply, Request
 from casebook.worker.link import bootstrap, wire
+from casebook.worker.link.messages import LinkOptions, Reply, Request
 
 # Long enough for a slow login or a framework's first import. A container's image must be pulled beforehand.
 START_SECONDS = 180.0

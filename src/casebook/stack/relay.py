@@ -9,8 +9,8 @@ from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NamedTuple, Self
 
 from casebook.stack.link import Link, LinkError
-from casebook.stack.messages import Reply, Request
 from casebook.worker.link import wire
+from casebook.worker.link.messages import Reply, Request
 
 SHARED_PRELOAD = ("torch",)
 

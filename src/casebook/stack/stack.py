@@ -12,10 +12,10 @@ from pydantic import TypeAdapter
 from casebook.problems import CasebookError
 from casebook.stack.activity import Activity
 from casebook.stack.link import LOST_LINK, Link, LinkError, StackCrashed
-from casebook.stack.messages import ProbeCall, Reply, Request, Status
 from casebook.stack.probe_source import source_of
 from casebook.stack.relay import BorrowedLink
 from casebook.worker.errors import FAULTY_KINDS, ErrorKind
+from casebook.worker.link.messages import ProbeCall, Reply, Request, Status
 from casebook.worker.machine.description import describe
 
 Evidence = Literal["device", "emulated", "artifact", "model", "reported"]
@@ -108,7 +108,7 @@ class Stack:
         on_report: Callable[[Any], None] | None = None,
         **arguments: Any,
     ) -> Outcome:
-        """ProbeCall `function(**arguments)` in a worker. With `fresh`, that worker runs nothing else."""
+        """Call `function(**arguments)` in a worker. With `fresh`, that worker runs nothing else."""
 
         def again() -> Outcome:
             return self.probe(function, fresh=True, timeout=timeout, on_report=on_report, **arguments)
@@ -164,7 +164,7 @@ class Stack:
     def _request(self, probe: Probe, arguments: dict[str, Any], fresh: bool, timeout: float | None) -> Request:
         call = self._call(probe, arguments)
         seconds = (timeout or self.timeout) * self.patience
-        return {"probe": call, "faults": self._faults, "fresh": fresh, "timeout": seconds}
+        return {"probe": call, "faults": self._faults, "fresh": fresh, "timeout": seconds, "owner": ""}
 
 
 def _outcome_of(reply: Reply) -> Outcome:

@@ -1,7 +1,6 @@
 """An inventory, as text for a person and as JSON."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from casebook.targets.inventory import GpuFile, Inventory
 from casebook.targets.target_ids import runs_on, sorted_targets
@@ -9,7 +8,7 @@ from casebook.targets.target_ids import runs_on, sorted_targets
 _FILE_FIELDS = ("path", "targets", "kind", "bundles", "group", "note")
 
 
-def as_json(inventory: Inventory, gpus: list[str]) -> dict[str, Any]:
+def as_json(inventory: Inventory, gpus: list[str]) -> dict[str, object]:
     return {
         "files": [{name: getattr(file, name) for name in _FILE_FIELDS} for file in inventory.files],
         "need": gpus,

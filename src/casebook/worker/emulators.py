@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import sys
-from typing import Any
+from typing import Any, TypedDict
 
 # The signs of AMD's own emulator, from https://github.com/ROCm/rocm-systems, under emulation/mirage/rocjitsu/src:
 # - lib.rs at 049fd59 preloads librocjitsu.so (librocjitsu_kmd.so in other versions), and sets the first variable.
@@ -26,6 +26,25 @@ if "CASEBOOK_EMULATOR" in os.environ:
     importlib.import_module("casebook_emulator")  # it must fail, rather than let the emulator pass for a card
 
 
+class Launch(TypedDict, total=False):
+    """The launches of one kernel with one shape. Where launches are only listed, it has the first three keys."""
+
+    name: str
+    grid: list[int]  # in workgroups
+    block: list[int]
+    launches: int
+    id_reads: list[str]
+
+
+class ActivityReport(TypedDict, total=False):
+    """The fields of the book's `Activity`, as they cross the link. It is empty if the worker died."""
+
+    on_amd: dict[str, dict[str, int]]
+    on_cpu: dict[str, int]
+    kernels: list[Launch]
+    lacks: list[str]
+
+
 def own_emulator() -> Any:
     """The book's emulator, which announces itself as Python starts. None in any other Python."""
     return sys.modules.get("casebook_emulator")
@@ -36,7 +55,7 @@ def has_bridge() -> bool:
     return bool(own_emulator() and own_emulator().has_bridge)
 
 
-def take_activity() -> dict[str, Any] | None:
+def take_activity() -> ActivityReport | None:
     """What the book's emulator did since this was last called."""
     return own_emulator().take_activity() if own_emulator() else None
 

@@ -10,10 +10,11 @@ import sys
 import traceback
 from typing import Any
 
-from casebook.worker.emulators import is_unsupported, take_activity
+from casebook.worker.emulators import ActivityReport, is_unsupported, take_activity
 from casebook.worker.errors import classify_exception, spell_error
 from casebook.worker.link import wire
 from casebook.worker.link.bootstrap import run_source
+from casebook.worker.link.messages import ProbeCall, Reply, Status
 from casebook.worker.probe import send_reports_to
 
 # Python's words, and torch's. torch does not bring NumPy with it.
@@ -53,14 +54,14 @@ def serve(requests: int, replies: int) -> None:
             wire.send(replies, _with_activity(_failure(error), activity or take_activity()))
 
 
-def _with_activity(reply: dict[str, Any], activity: dict[str, Any] | None) -> dict[str, Any]:
+def _with_activity(reply: Reply, activity: ActivityReport | None) -> Reply:
     """Add the emulator's activity to a reply. Work that the emulator could not do has no value."""
     if activity and activity["lacks"]:
         reply = {"status": "unsupported", "detail": f"the emulator lacks {', '.join(activity['lacks'])}"}
     return {**reply, "activity": activity} if activity else reply
 
 
-def _call(call: dict[str, Any]) -> Any:
+def _call(call: ProbeCall) -> Any:
     scope: dict[str, Any] = {"__name__": __name__}  # a dataclass looks its module up
     run_source(call["source"], "<probe>", scope)
     function = scope[call["name"]]
@@ -70,13 +71,13 @@ def _call(call: dict[str, Any]) -> Any:
     return function(**arguments)
 
 
-def _reply_with(value: Any) -> dict[str, Any]:
+def _reply_with(value: Any) -> Reply:
     said = value if isinstance(value, dict) else {}
-    status = "skipped" if said.get("skip") else "ok" if said.get("ok", True) else "wrong"
+    status: Status = "skipped" if said.get("skip") else "ok" if said.get("ok", True) else "wrong"
     return {"status": status, "value": value, "detail": str(said.get("skip") or said.get("summary") or "")}
 
 
-def _failure(error: BaseException) -> dict[str, Any]:
+def _failure(error: BaseException) -> Reply:
     traceback.print_exc()
     sys.stderr.flush()
     if is_unsupported(error):

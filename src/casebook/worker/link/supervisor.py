@@ -22,6 +22,7 @@ from typing import IO, Any
 from casebook.worker import emulators, privacy
 from casebook.worker.errors import spell_death
 from casebook.worker.link import bootstrap, server, wire
+from casebook.worker.link.messages import Reply, Request
 from casebook.worker.machine import tensorflow_paths
 
 _PR_SET_PDEATHSIG = 1
@@ -188,8 +189,8 @@ class _Supervisor:
             self._worker.close()
             self._worker = None
 
-    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
-        purpose = request.get("owner"), request["faults"]
+    def _run(self, request: Request) -> Reply:
+        purpose = request["owner"], request["faults"]
         if request["fresh"] or (self._worker and self._worker.purpose != purpose):
             self._retire()
         worker = self._worker = self._worker or _Worker(purpose, self._fork, self._sources, self._link)
@@ -204,7 +205,7 @@ class _Supervisor:
             self._retire()
         return outcome
 
-    def _await(self, worker: _Worker, timeout: float) -> dict[str, Any] | None:
+    def _await(self, worker: _Worker, timeout: float) -> Reply | None:
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
             try:
@@ -237,7 +238,7 @@ def _out_of_memory_kills() -> int:
     return 0
 
 
-def _death(status: int | None, kills_before: int) -> dict[str, Any]:
+def _death(status: int | None, kills_before: int) -> Reply:
     if status == -9 and _out_of_memory_kills() > kills_before:
         return {"status": "out of memory", "detail": "the system killed the worker for want of memory"}
     return {"status": "crashed", "detail": spell_death(status), "exit_status": status}

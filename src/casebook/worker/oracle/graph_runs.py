@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 
 from casebook.worker.emulators import has_bridge
-from casebook.worker.oracle.call import own_random_numbers, strided_copies, tensors_in
+from casebook.worker.oracle.call import Outputs, own_random_numbers, strided_copies, tensors_in
 from casebook.worker.oracle.judgement import GradModes, Uncheckable
 from casebook.worker.oracle.rounding import random_nudge
 from casebook.worker.torch_internals import (
@@ -58,7 +58,7 @@ def apart_from_script(modes: GradModes) -> Iterator[None]:
         yield
 
 
-def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> dict[str, Any]:
+def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> Outputs:
     """Run a graph. Returns its results and the inputs that it wrote, or else the gradients of its inputs."""
     with apart_from_script(call.modes):
         inputs = strided_copies(call.inputs, mode.copy)
@@ -80,7 +80,7 @@ def run_graph(function: Callable[..., Any], call: GraphCall, mode: PlainRun) -> 
         }
 
 
-def outputs_of(results: Any, inputs: Sequence[Any]) -> dict[str, Any]:
+def outputs_of(results: Any, inputs: Sequence[Any]) -> Outputs:
     named = [(f"result {index}", value) for index, value in enumerate(tree_leaves(results))]
     named += [(f"input {index}", value) for index, value in enumerate(inputs)]
     return {name: value.detach() for name, value in named if isinstance(value, torch.Tensor)}

@@ -1,7 +1,10 @@
-"""What crosses the link to a stack. Its other end is casebook.worker.link.supervisor."""
+"""What crosses the link between the book and a stack's supervisor."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from __future__ import annotations
 
+from typing import Any, Literal, TypedDict
+
+from casebook.worker.emulators import ActivityReport
 from casebook.worker.errors import ErrorKind
 
 Status = Literal["ok", "wrong", "error", "crashed", "timed out", "out of memory", "skipped", "unsupported", "lost"]
@@ -28,16 +31,19 @@ class Request(TypedDict):
     faults: list[ProbeCall]  # planted at the start of the worker
     fresh: bool
     timeout: float
-    owner: NotRequired[str]  # a worker serves one owner only
+    owner: str  # a worker serves one owner only
 
 
-class Reply(TypedDict):
-    """The last answer to a request. Any number of `{"report": ...}` may come before it."""
-
+class _Ending(TypedDict):
     status: Status
     detail: str
-    value: NotRequired[Any]
-    error_kind: NotRequired[ErrorKind]  # if the probe raised
-    exit_status: NotRequired[int | None]  # if the worker died: negative for a signal
-    stderr: NotRequired[str]
-    activity: NotRequired[dict[str, Any]]  # the fields of an `Activity`
+
+
+class Reply(_Ending, total=False):
+    """The last answer to a request. Any number of `{"report": ...}` may come before it."""
+
+    value: Any
+    error_kind: ErrorKind  # if the probe raised
+    exit_status: int | None  # if the worker died: negative for a signal
+    stderr: str
+    activity: ActivityReport
