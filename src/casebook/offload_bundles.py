@@ -49,7 +49,7 @@ class Packing(NamedTuple):
 
 
 def parse_bundle(data: bytes | memoryview) -> Bundle | None:
-    """None if `data` does not start with a plain bundle. Raises ValueError if its list of entries is damaged."""
+    """Read a plain bundle, or give None if `data` starts with none. Raises ValueError if its entries are damaged."""
     count = int.from_bytes(data[24:32], "little")
     if bytes(data[:24]) != PLAIN or not 0 < count <= _MOST_ENTRIES:
         return None
@@ -71,7 +71,7 @@ def parse_bundle(data: bytes | memoryview) -> Bundle | None:
 
 
 def parse_packing(head: bytes) -> Packing | None:
-    """None if these PACKING_BYTES do not start a compressed bundle of a known version."""
+    """Read a compressed bundle's header, or give None if these PACKING_BYTES start none of a known version."""
     version, method = struct.unpack_from("<HH", head[:8].ljust(8, b"\xff"), 4)
     layout, start = _COMPRESSED_HEADERS.get(version), _STREAM_STARTS.get(method)
     if not (head.startswith(COMPRESSED) and layout and start and head.startswith(start, layout.size)):

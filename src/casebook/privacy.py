@@ -61,7 +61,7 @@ _NETWORK = re.compile(
 
 
 def scrub(text: str) -> str:
-    """For text that was made on this machine."""
+    """Remove this machine's names, and any secret, from text that was made here."""
     return without_names(without_secrets(text))
 
 
@@ -82,7 +82,7 @@ def scrub_strings(data: Any, clean: Callable[[str], str] = scrub, skip: Collecti
 
 
 def without_secrets(text: str) -> str:
-    """Without tokens, keys, passwords and network addresses. It suits a stranger's text too."""
+    """Remove tokens, keys, passwords and network addresses. It suits a stranger's text too."""
     if len(text) < 7:
         return text
     for pattern in _token_patterns():
@@ -130,7 +130,7 @@ def _without_value(found: re.Match[str]) -> str:
 
 
 def _without_ipv4(found: re.Match[str]) -> str:
-    """Four numbers may be a version, such as 6.4.0.1. The words beside them decide, or else how small they are."""
+    """Remove IPv4 addresses. The words beside four numbers, or else their size, tell a version such as 6.4.0.1."""
     try:
         address = ipaddress.IPv4Address(found[0])
     except ValueError:

@@ -26,7 +26,7 @@ class Target:
 
     @property
     def products(self) -> list[str]:
-        """Those that gamers know come first."""
+        """The target's products, with those that gamers know first."""
         return sorted(self.supported + self.others, key=lambda product: not product.startswith("RX"))
 
 

@@ -125,12 +125,12 @@ def _rate_at(value: Any, test: Test) -> Rate:
 
 
 def _first_size(values: Sequence[Any]) -> int:
-    """Anything but a run of sizes is counted from 1."""
+    """The size that the first value stands for: a range's start, or else 1."""
     return values.start if isinstance(values, range) and values.step == 1 and values.start > 0 else 1
 
 
 def _round_guesses(values: Sequence[Any], good: int, bad: int) -> list[int]:
-    """Most real edges lie at a power of two. Looking there first costs two probes at most, and often saves twenty."""
+    """The places around a power of two, where most real edges lie. Two probes there often save twenty."""
     first = _first_size(values)
     power = 2 ** ((bad + first).bit_length() - 1) - first
     return [power, power + 1, power - 1] if bad - good > 32 else []

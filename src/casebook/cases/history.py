@@ -55,7 +55,7 @@ class ReleaseHistory(BaseModel):
 
     @property
     def course(self) -> str:
-        """Such as "right in 3.4.0, fails in 3.5.0 to 3.6.0, right in 3.7.0"."""
+        """The results in words, such as "right in 3.4.0, fails in 3.5.0 to 3.6.0, right in 3.7.0"."""
         spans = [(failed, list(releases)) for failed, releases in groupby(self.fails, self.fails.get)]
         return ", ".join(
             f"{_STATES[failed]} {(' and ' if len(span) == 2 else ' to ').join(dict.fromkeys([span[0], span[-1]]))}"

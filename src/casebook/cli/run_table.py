@@ -17,7 +17,7 @@ _OUTCOMES = ["FAULT", "inconclusive", "clean", "skipped", "not tested"]
 
 
 def print_batch(batch: "Batch", fault_files: list[Path], verbose: bool) -> None:
-    """One case is shown check by check. Several get a line each, unless `verbose`."""
+    """Print one case check by check, or several with a line each unless `verbose`."""
     verbose = verbose or sum(len(run.cases) for run in batch.runs) <= 1
     if batch.request.sweeps:
         _print_sweep(batch)

@@ -26,7 +26,7 @@ class ActivityLog:
         self._tell_once("on_cpu", operator)
 
     def _tell_once(self, question: str, name: str) -> None:
-        """For the lines with which `casebook emulate` closes."""
+        """Tell the server a name, once, for the lines with which `casebook emulate` closes."""
         if name not in self._told:
             self._told.add(name)
             ask(question, name)

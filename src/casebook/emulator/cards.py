@@ -15,7 +15,7 @@ _GIB, _MIB, _KIB = 2**30, 2**20, 2**10
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults are RDNA 3's, whose instructions' names the emulator goes by."""
+    """How one family of cards differs. The defaults are RDNA 3's, whose instructions' names the emulator uses."""
 
     lanes: int = 32
     lds_bytes: int = 64 * _KIB

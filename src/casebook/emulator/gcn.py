@@ -108,7 +108,7 @@ def _memory(parsed: Parsed) -> Parsed:
 
 
 def _other_half_cleared(access: Parsed) -> list[Parsed]:
-    """With ECC, which gfx906 has, a load into half a register clears the other half. Tensile's kernels count on that.
+    """Have a load into half a register clear the other half, as it does with ECC. Tensile counts on that on gfx906.
 
     See d16PreservesUnusedBits in LLVM's GCNSubtarget.h, and HasEccHalf in Tensile.
     """

@@ -76,7 +76,7 @@ class EmulatedGpu:
 
     @contextmanager
     def listing_launches(self) -> Iterator[list[Launch]]:
-        """Launches inside are not executed, and are listed as it ends. No operator counts as run."""
+        """List the launches inside, as it ends, and execute none. No operator counts as run."""
         outer = self.activity.listed
         (self._launches if outer is None else outer).extend(self._take_launches())
         launches: list[Launch] = []
@@ -122,7 +122,7 @@ class EmulatedGpu:
             self._races += [race for race in ask("races") if _pair(race) not in map(_pair, self._races)]
 
     def starting_at_workgroup(self, first: int) -> AbstractContextManager[None]:
-        """Each launch inside leaves out its earlier workgroups, which shows what they would have written."""
+        """Have each launch inside leave out its earlier workgroups, which shows what they would have written."""
         return self.runtime.watching(first_group=first)
 
     @property

@@ -28,7 +28,7 @@ _CLAMP = 1
 
 
 def instinct_steps(parsed: Parsed, family: Family) -> list[Step]:
-    """None, if other cards have this instruction too."""
+    """The steps of an instruction that only Instinct cards have. None for any other."""
     for pattern, make in _MAKERS:
         if found := re.fullmatch(pattern, parsed.name):
             return make(found, parsed, family)
@@ -63,7 +63,7 @@ def _word(operand: int, upper: int) -> int:
 
 
 def _pairs(form: re.Match[str], parsed: Parsed, family: Family) -> list[Step]:
-    """Two fp32 operations at once. Both read their sources before either writes."""
+    """The steps of two fp32 operations at once. Both read their sources before either writes."""
     result, *sources = map(encode, parsed.operands)
     low, high, clamp = parsed.numbers("op_sel"), parsed.numbers("op_sel_hi", 1), _CLAMP * parsed.flag("clamp")
     if form[1] == "mov_b32":

@@ -30,7 +30,7 @@ class Asker:
 
     @cached_property
     def ancestry(self) -> list[int]:
-        """Its own number, and then its parents'."""
+        """The process's number, and then its parents'."""
         try:
             return [self.pid, *(parent.pid for parent in psutil.Process(self.pid).parents())]
         except psutil.NoSuchProcess:
@@ -38,7 +38,7 @@ class Asker:
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        """As it was when the process started."""
+        """The process's environment, as it was when it started."""
         return psutil.Process(self.pid).environ()
 
     def is_alive(self) -> bool:

@@ -59,7 +59,7 @@ class Runtime:
 
     @contextmanager
     def watching(self, **settings: int) -> Iterator[None]:
-        """Launches inside have these fields of native/hip/execution.h's Watching."""
+        """Set these fields of native/hip/execution.h's Watching for the launches inside."""
         outer = {name: getattr(self._watching, name) for name in settings}
         for name, value in settings.items():
             setattr(self._watching, name, value)
@@ -71,7 +71,7 @@ class Runtime:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """For a library's calls. Ctrl-C stops their kernels, and what the emulator lacked is raised as they end."""
+        """Wrap a library's calls, so that Ctrl-C stops their kernels and what the emulator lacked is raised."""
         is_main = threading.current_thread() is threading.main_thread()
         stops = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         try:

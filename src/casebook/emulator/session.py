@@ -88,7 +88,7 @@ class EmulatorSession:
         )
 
     def module(self, asker: Asker, form: str, source: str, caller: str) -> bytes:
-        """Nothing, if the image has no code for this card."""
+        """Load an image's code for this card. The answer is empty if it has none."""
         target, owner = self._card.target, asker.file_at(int(caller)) or asker.path("")
         if form == "file":
             elf = images.code_in_bytes(Path(source).read_bytes(), target)

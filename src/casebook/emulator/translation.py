@@ -130,7 +130,7 @@ def _indexed_steps(read: Callable[[int], Instruction], first: Instruction) -> tu
 
 
 def _flow_steps(instruction: Instruction) -> tuple[Step, ...]:
-    """Those instructions whose meaning depends on where they stand."""
+    """The steps of the instructions whose meaning depends on where they stand."""
     name, _, rest = instruction.text.partition(" ")
     distance = (instruction.first_word & 0xFFFF ^ 0x8000) - 0x8000
     target = (instruction.end + 4 * distance) % 2**64

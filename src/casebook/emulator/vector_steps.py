@@ -77,7 +77,7 @@ def vector_steps(parsed: Parsed, rdna4: bool, lanes: int) -> list[Step]:
 
 
 def dual_steps(first: Parsed, second: Parsed) -> list[Step]:
-    """Two instructions that read all their sources before either writes."""
+    """The steps of two instructions that read all their sources before either writes."""
     (early,), (late,) = (vector_steps(parsed, False, 32) for parsed in (first, second))
     sources = late.a, late.b, late.c
     if early.d not in map(register_of, sources):

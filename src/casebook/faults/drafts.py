@@ -91,7 +91,7 @@ def _where_seen(fault: Fault) -> str:
 
 
 def _standing_alone(functions: str) -> str:
-    """A notebook's own Python may lack torch, so each function imports it."""
+    """Move the imports into each function, since a notebook's own Python may lack torch."""
     if functions.startswith("def "):
         return functions
     head, _, body = functions.partition("\n\n\n")

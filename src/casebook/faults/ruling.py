@@ -42,12 +42,12 @@ class Ruling:
 def rule_on_fault(
     reason: str, failure: Outcome, controls: Sequence[Outcome], boundary: Boundary | None = None
 ) -> Ruling:
-    """For a failure that a fresh process has shown. `controls` are the same work where no fault is expected."""
+    """Rule on a failure that a fresh process has shown. `controls` are the same work where no fault is expected."""
     return Ruling("reproduced", reason, None, boundary).doubted(safeguards.doubt_about_fault(failure, controls))
 
 
 def rule_on_obstacle(outcome: Outcome, controls: Sequence[Outcome] = (), where: str = "") -> Ruling:
-    """For an outcome that is neither right nor the fault that is sought. It may still be a failure of the stack."""
+    """Rule on an outcome that is neither right nor the fault that is sought. The stack may still have failed."""
     if outcome.status == "skipped":
         return Ruling("skipped", outcome.reason, "unavailable")
     if not (failure := failure_of(outcome)):
@@ -91,7 +91,7 @@ def rule_on_claim(
     controls: Sequence[Outcome],
     case: Case,
 ) -> Ruling:
-    """For a verdict that a notebook drew from these probes, some of which may only have made a reference."""
+    """Rule on a verdict that a notebook drew from these probes, some of which may only have made a reference."""
     if verdict == "skipped":
         return Ruling(verdict, reason, "unavailable")
     unanswered = [outcome for outcome in outcomes if not outcome.finished and outcome.status != "skipped"]
@@ -170,6 +170,6 @@ def _rule_on_repeats(repeats: Repeats, controls: Sequence[Outcome]) -> Ruling:
 
 
 def rule_on_unconfirmed(reason: str, outcomes: Sequence[Outcome]) -> Ruling:
-    """Not the fault that is sought. But on hardware, one crash or one error of the device is a failure all the same."""
+    """Rule on a failure that did not come again. On hardware, one crash or device error still counts as a failure."""
     failures = [failure_of(outcome) for outcome in outcomes if outcome.evidence != "emulated"]
     return Ruling("inconclusive", reason, next((it for it in failures if it in ("crash", "error")), "unconfirmed"))

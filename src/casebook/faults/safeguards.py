@@ -23,13 +23,13 @@ def doubt_about_times(outcomes: Sequence[Outcome]) -> str:
 
 
 def doubt_about_libraries(counts: Iterable[Activity | Operators | None]) -> str:
-    """A pass says nothing of a library that this build lacks for the card."""
+    """Doubt a pass that ran on a substitute for a library that this build lacks for the card."""
     libraries = [name for count in counts if count for names in count.on_amd.values() for name in names]
     return next((f"it ran on {name}, which a card would use" for name in libraries if IN_PLACE_OF in name), "")
 
 
 def doubt_about_pass(passes: Sequence[Outcome], case: Case | None, repeated: bool = False) -> str:
-    """`repeated` is whether the passes were made to rule out a fault that comes and goes."""
+    """Doubt passes that prove nothing. `repeated` is whether they were to rule out a fault that comes and goes."""
     if not any(outcome.evidence == "emulated" for outcome in passes):
         return ""
     if doubt := doubt_about_times(passes):
@@ -51,7 +51,7 @@ def doubt_about_pass(passes: Sequence[Outcome], case: Case | None, repeated: boo
 
 
 def doubt_about_fault(failure: Outcome, controls: Sequence[Outcome]) -> str:
-    """`controls` are the same work where the fault is not expected, as at a smaller size."""
+    """Doubt a failure that the emulator may have caused. `controls` are the same work where none is expected."""
     if failure.evidence != "emulated":
         return ""
     if doubt := doubt_about_times([failure]):

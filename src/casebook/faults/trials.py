@@ -93,7 +93,7 @@ class Trials:
         return max(reversed(tried), key=lambda it: (bool(it.failed), it.failed is not None), default=None)
 
     def fails(self, point: Point, fresh: bool = False) -> bool | None:
-        """As `run`, but a point is tried again only for a fresh process."""
+        """Whether the call fails at a point. A point is tried again only for a fresh process."""
         return known.failed if not fresh and (known := self.known(point)) else self.run(point, fresh)
 
     def along(self, axis: str, held: Point) -> dict[Any, bool]:
@@ -178,7 +178,7 @@ class Map:
 
     @property
     def failed(self) -> dict[tuple[Any, Any], bool | None]:
-        """None where the probe gave no answer."""
+        """Whether the probe failed at each point. None where it gave no answer."""
         return {point: shows_fault(outcome, self.signature) for point, outcome in self.outcomes.items()}
 
     @property

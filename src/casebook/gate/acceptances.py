@@ -12,7 +12,7 @@ from casebook.problems import CasebookError
 
 
 class Acceptance(BaseModel):
-    """It covers a regression that matches every pattern that it gives."""
+    """One accepted fault. It covers a regression that matches every pattern that it gives."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

@@ -41,7 +41,7 @@ class Bisection:
 
 
 def bisect_case(case: Case, parameters: Parameters, stacks_file: Path, results: Path) -> Bisection:
-    """A stack's earlier run in `results` is used again. One that cannot be reached is stepped over."""
+    """Bisect a file's stacks. Runs in `results` are used again, and a stack that does not start is stepped over."""
     plan = Plan([case], {case.name: parameters}, results, resume=True, overwrite=False)
     stacks = [stack for stack in read_stacks(stacks_file) if plan.cases_for(stack)]
     names = [str(stack.name) for stack in stacks]
@@ -99,7 +99,7 @@ def bisect_case(case: Case, parameters: Parameters, stacks_file: Path, results: 
 
 
 def _state_of(case: Case, run: Run) -> CaseState | None:
-    """None if the case lacks its main verdict."""
+    """The checks that fail in a run, or None if the case lacks its main verdict."""
     record = run.cases[case.name]
     stops = ("exception", "time-out") if run.stack.evidence == "device" else ()
     failing = [it for it in record.findings if it.shows_fault or (it.tests_stack and it.cause in stops)]

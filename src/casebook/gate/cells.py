@@ -10,7 +10,7 @@ _MOST_NAMED = 4
 
 
 def changed_cells(old: Surveyed, new: Surveyed, is_confirmed: bool) -> list[tuple[CellChange, str]]:
-    """`is_confirmed` is whether the new survey's failures came to a fault. If not, they decide nothing."""
+    """The cells that changed, by kind of change. New failures count only if `is_confirmed` as a fault."""
     before, after = old.states, new.states
     moves: dict[CellChange, list[str]] = defaultdict(list)
     for cell in before | after:

@@ -27,7 +27,7 @@ class Change:
 
 
 def compare_runs(old: Run, new: Run) -> list[Change]:
-    """Only checks that can blame a stack: a planted fault or an old wheel says nothing of an upgrade."""
+    """Compare the checks that can blame a stack. A planted fault or an old wheel says nothing of an upgrade."""
     changes = []
     for case in sorted({*old.cases, *new.cases}):
         before, after = _checks(old.cases.get(case)), _checks(new.cases.get(case))

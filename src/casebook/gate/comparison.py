@@ -55,7 +55,7 @@ def compare(old: Run, new: Run, acceptances: list[Acceptance], allow_differences
 
 
 def entry_for(change: Change, accepted: str | None = None, gaps_count: bool = True) -> Entry:
-    """`accepted` is the team's reason, if it lives with this regression."""
+    """A change as an entry of the ledger. `accepted` is the team's reason, if it lives with this regression."""
     entry = Entry(change.case, change.check)
     if accepted:
         return entry.settled("failed", f"accepted ({accepted}): {change.detail}", counts=False)

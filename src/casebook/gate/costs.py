@@ -48,7 +48,7 @@ class Slowdown:
 
 
 class _Names:
-    """Where a stack runs other operators at a site, as when attention falls back, they all count as the costliest.
+    """Names operators alike on both stacks. Where they run other operators at a site, all count as the costliest.
 
     Where it compiles other graphs, work moves from line to line, so all that has moved counts as one.
     """

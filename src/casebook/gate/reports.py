@@ -77,6 +77,6 @@ def _line(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    """In a code span, a stranger's text can neither link, nor embed, nor mention anyone."""
+    """Text as a code span, in which it can neither link, nor embed, nor mention anyone."""
     line = _line(text).replace("`", "'")[:600]
     return f"`{line}`" if line else ""

@@ -36,7 +36,7 @@ def check_upgrade(
     allow_differences: bool,
     acceptances: list[Acceptance],
 ) -> UpgradeResult:
-    """`old` and `new` are the commands that start each stack's Python."""
+    """Run a script on two stacks, and compare them. `old` and `new` are the commands that start each Python."""
     source = read_script(script)
     with contextlib.ExitStack() as opened:
 
@@ -149,7 +149,7 @@ class _Pair:
         return watched
 
     def _values(self, stopped: ScriptStopped | None) -> Measured:
-        """`stopped` is how the script failed on the new stack while it was measured, if it did."""
+        """Check the script's values. `stopped` is how it failed on the new stack while it was measured, if it did."""
         new, facts = self._watch(self.new), self.new.facts
         ended_badly = new.ending in ("failed", "died") or stopped is not None
         old = self._watch(self.old) if new.alarms or ended_badly else Watched()
@@ -195,7 +195,7 @@ def _costs_unchecked(why: str, counts: bool = True) -> list[Entry]:
 
 
 def _identity(alarm: Alarm) -> tuple[str, bool]:
-    """Two stacks have the same fault if this is equal. A wrong value does not excuse a crash of the same operator."""
+    """What two stacks share if they have the same fault. A wrong value does not excuse a crash of that operator."""
     return alarm.recipe["family"] if alarm.recipe else alarm.name, alarm.returns
 
 

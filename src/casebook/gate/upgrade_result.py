@@ -42,7 +42,7 @@ class UpgradeResult:
 
     @property
     def _faults(self) -> list[tuple[str, Regression, str]]:
-        """Each with its key in the JSON, and why it does not close the gate."""
+        """Each regression with its key in the JSON, and why it does not close the gate."""
         fresh = [(it, reason_to_accept(asdict(it), self.acceptances)) for part in self.parts for it in part.regressions]
         faults = [("accepted" if reason else "regressions", it, reason or "") for it, reason in fresh]
         return faults + [("on_both", it, "the fault is on both stacks") for part in self.parts for it in part.on_both]

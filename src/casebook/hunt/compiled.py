@@ -45,7 +45,7 @@ return {{"ok": not wrong.any().item(), "summary": summary}}"""
 
 
 def narrowed(trace: Trace, stack: Stack) -> Trace:
-    """With the fewest steps that fail when they are compiled alone, and their reproducer."""
+    """Narrow a graph to the fewest steps that fail when they are compiled alone, and write their reproducer."""
     alarm = trace.alarm
     assert alarm.graph
     progress(f"Compiling parts of {alarm.name} alone, for up to {_SEARCH_SECONDS:g} s.")
@@ -78,7 +78,7 @@ def narrowed(trace: Trace, stack: Stack) -> Trace:
 
 
 def _place_of(graph: Graph, whole: Place) -> Place:
-    """That of the last step which has one, within the place of the whole graph."""
+    """The place of the last step that has one, within the place of the whole graph."""
     place, last = whole.copy(), next((step for step in reversed(graph["steps"]) if step["line"] or step["layer"]), None)
     if last and last["line"]:
         place["forward" if graph["backward"] else "line"] = last["line"]

@@ -55,7 +55,7 @@ class AxisEdge:
     tiles: int | None = None  # the workgroups of a launch at the last good size, where they fill a grid
 
     def describe(self, gradual: bool, known_tiles: int | None = None) -> str:
-        """`known_tiles` is the number of tiles at which a known case has this edge."""
+        """The edge in words. `known_tiles` is the number of tiles at which a known case has this edge."""
         tiles = self.tiles or known_tiles
         if gradual:
             between = f"{self.last_good:,} and {self.first_bad:,}"

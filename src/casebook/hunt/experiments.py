@@ -67,7 +67,7 @@ def run_experiments(replay: Replay, shrunk: Shrunk, vendor: str) -> tuple[list[E
 
 
 def _result(replay: Replay, trials: Trials, change: _Change) -> Result:
-    """Advice must hold for every call that it leads to, and for the script's own values where those were kept."""
+    """Try a change on every call that its advice leads to, and on the script's own values where those were kept."""
     alarm, variations = replay.alarm, [change.variation, *filter(None, [change.remainder])]
     grows = any(size > replay.recipe["sizes"][axis] for axis, size in change.variation.get("sizes", {}).items())
     if change.advice and alarm.saved and alarm.values != "saved" and not grows:

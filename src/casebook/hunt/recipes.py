@@ -25,7 +25,7 @@ def tensor_specs(recipe: Recipe) -> list[TensorSpec]:
 
 
 def largest_tensor(recipe: Recipe, sizes: Sizes) -> int:
-    """Roughly, in elements. A product's result may be larger than any of its inputs."""
+    """Roughly how many elements the call's largest tensor has. That may be a product's result."""
     shapes = [spec["dims"] for spec in tensor_specs(recipe)]
     shapes.append([axis for axis, places in recipe["cuts"].items() if places[0] >= 0])
     return max(math.prod(size_of_dim(dim, dict(sizes)) for dim in dims) for dims in shapes)

@@ -57,7 +57,7 @@ class Replay:
         return self.run({}, fresh=True, tries=_MOST_TRIES, seconds=10.0)
 
     def ruling(self, failure: Outcome) -> Ruling:
-        """On the call's failure alone. If that needs a control, the cheapest calls are tried first."""
+        """Rule on the call's failure alone. If that needs a control, the cheapest calls are tried first."""
         for most in _CONTROL_SIZES:
             if self.controls or self.stack.evidence != "emulated":
                 break
@@ -65,7 +65,7 @@ class Replay:
         return rule_on_fault(self.alarm.summary, failure, self.controls)
 
     def calibrated(self, failure: Outcome) -> "Replay":
-        """With enough tries to rule the fault out, where only some values show it or it comes and goes."""
+        """This replay with enough tries to rule the fault out, where only some values show it or it comes and goes."""
         if not self.alarm.returns:
             return self
         runs, same_inputs = failure.get("runs"), {"same_seed": True, "seed": failure.get("seed")}

@@ -43,7 +43,7 @@ class _Window(NamedTuple):
 
 
 def plain_form(trace: Trace, uses_saved: bool = False) -> str:
-    """With `uses_saved`, it reads the script's own tensors from a file beside it."""
+    """The simplest reproducer. With `uses_saved`, it reads the script's own tensors from a file beside it."""
     check = _against_float64(trace) if trace.alarm.returns else [*_call(trace), *_SURVIVED]
     return _assemble(trace, trace.judgement, check, uses_saved)
 
@@ -83,7 +83,7 @@ def _output(recipe: Recipe, key: str) -> tuple[str | None, str, str]:
 
 
 def _margin(judgement: Judgement) -> float:
-    """In bounds: between a quarter, which healthy kernels seldom pass, and what was seen."""
+    """How many bounds a reproducer allows: between a quarter, which healthy kernels seldom pass, and what was seen."""
     return min(math.sqrt(judgement["worst_ratio"] / HEADROOM), 2)
 
 
@@ -197,7 +197,7 @@ def _against_known_values(trace: Trace, judgement: Judgement) -> list[str]:
 
 
 def _formula(name: str) -> str:
-    """Its source, after that of each formula that it calls."""
+    """A formula's source, after that of each formula that it calls."""
     sources = {
         node.name: ast.get_source_segment(module, node) or ""
         for module in (worker_sources()[f"casebook.worker.oracle.{home}"] for home in ("formulas", "recurrent"))

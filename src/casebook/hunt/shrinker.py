@@ -34,7 +34,7 @@ class Shrunk:
 
 
 def shrink(replay: Replay, failure: Outcome, seconds: float = SEARCH_SECONDS) -> Shrunk:
-    """`failure` is the script's own call, made alone."""
+    """Find the smallest sizes that fail, and their edges. `failure` is the script's own call, made alone."""
     return _Shrinker(replay, failure, seconds).run()
 
 
@@ -88,7 +88,7 @@ class _Shrinker:
         return known is not None and (not self._replay.alarm.returns or known.outcome.seconds > SLOW_SECONDS)
 
     def _can_make(self, sizes: Sizes) -> bool:
-        """The script's own values cannot be stretched, and a call much larger than its own may not fit in memory."""
+        """Whether these sizes can be tried. Saved values cannot be stretched, and a much larger call may not fit."""
         own = self._recipe["sizes"]
         if self._replay.alarm.values == "saved":
             return all(size <= own[axis] for axis, size in sizes.items())
@@ -96,7 +96,7 @@ class _Shrinker:
         return largest_tensor(self._recipe, sizes) <= max(most, _MOST_GROWN_ELEMENTS)
 
     def _reduce(self, axis: str) -> AxisEdge | None:
-        """None if no smaller size is right. When time runs out, the edge is as close as it has come."""
+        """Shrink one axis, and give its edge as closely as time allows. None if no smaller size is right."""
         held, largest_worth_trying = self._held(axis), self.sizes[axis]
 
         def fails(size: int, fresh: bool = False) -> bool | None:

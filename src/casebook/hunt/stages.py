@@ -44,7 +44,7 @@ def first_trace(alarm: Alarm, stack: Stack) -> Trace:
 
 
 def confirmed(trace: Trace, session: Session) -> Trace:
-    """With the call made alone in a fresh process, beside a control where it needs one."""
+    """Make the call alone in a fresh process, beside a control where it needs one, and rule on it."""
     alarm = trace.alarm
     if not (alarm.recipe and trace.script):
         return trace

@@ -16,7 +16,7 @@ _MOST_LINES = 12
 
 
 def summary(hunt: Hunt) -> str:
-    """All but the last line, which is the ledger's."""
+    """The text of a hunt's outcome, all but the last line, which is the ledger's."""
     watched, tally = hunt.watched, hunt.watched.tally
     lines = [line for trace in hunt.faults for line in ["", *_fault_lines(hunt, trace)]]
     lines += ["", *([] if watched.account in hunt.ledger.problems else [watched.account])]

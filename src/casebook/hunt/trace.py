@@ -61,7 +61,7 @@ class Trace:
 
     @property
     def edge_lines(self) -> list[str]:
-        """An edge may hold only once the axes before it have been reduced."""
+        """The edges in words, in order, since one may hold only once the axes before it have been reduced."""
         tiles = self.known_case.case.hunt.tiles if self.known_case else None
         lines = [edge.describe(self.alarm.kind == "lost precision", tiles) for edge in self.edges]
         lines = [f"then {line}" if index else line for index, line in enumerate(lines)]

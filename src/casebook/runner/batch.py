@@ -87,7 +87,7 @@ def _sweep_row(plan: Plan, run: Run, record: CaseRecord) -> SweepRow:
 
 
 def run_entries(cases: list[Case], run: Run | None, named: bool, is_explained: bool = False) -> list[Entry]:
-    """A case needs its main verdict if it was named, if the book lists it for this stack, or if no other has one.
+    """The entries of a run. A case needs its main verdict if it was named, affects this stack, or no other has one.
 
     `is_explained` is whether another entry already says why some cases were never run.
     """

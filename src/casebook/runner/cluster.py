@@ -83,7 +83,7 @@ def _submit(stack: NamedStack, name: str, logs: Path, arguments: tuple[Any, ...]
 
 
 def _jobs_in_queue() -> set[str] | None:
-    """From squeue, as submitit's own sacct needs an accounting database. None while the controller is silent."""
+    """The queued jobs, or None while the controller is silent. submitit's own sacct needs an accounting database."""
     answer = subprocess.run(["squeue", "--me", "--noheader", "--format=%i"], capture_output=True, text=True)
     return set(answer.stdout.split()) if answer.returncode == 0 else None
 
@@ -101,7 +101,7 @@ def _problem(job: Any) -> str:
 
 
 def _run_one(stack: NamedStack, notebook: Path, parameters: Parameters, folder: Path, point: tuple[str, ...]) -> str:
-    """On the compute node, the only place where the stack can be described. Returns a problem, or nothing."""
+    """Run one case on the compute node, where alone the stack can be described. Returns a problem, or nothing."""
     try:
         case = load_case(notebook)
         run_stack(stack, Plan([case], {case.name: parameters}, folder.parent, point=point), folder)

@@ -35,7 +35,7 @@ def case_entries(case: Case, record: CaseRecord, stack: StackFacts, needs_verdic
 
 
 def _main_findings(case: Case, record: CaseRecord, stack: StackFacts) -> list[Finding]:
-    """Those of which any one gives the case its verdict. With no check of the stack, it is what the case examined."""
+    """The findings that can give the case its verdict. With no check of the stack, they are what it examined."""
     checks = [found for found in record.findings if found.tests_stack and found.cause != "stopped"]
     if not checks or _why_it_does_not_apply(case, stack):
         return [found for found in record.findings if found.evidence != "model" and not found.tests_stack]

@@ -64,7 +64,7 @@ class Job:
 
     @property
     def journal(self) -> str | None:
-        """No part of the run, so `add` leaves it behind."""
+        """The file for the notebook's progress. It is no part of the run, so `add` leaves it behind."""
         return str(self.folder.resolve() / ".progress" / f"{self.case.name}.jsonl") if self.folder else None
 
 

@@ -35,7 +35,7 @@ class Plan:
     waiting: tuple[str, ...] = ()  # cases that run only on a stack that lists them
 
     def mark(self, stack: NamedStack) -> str:
-        """Two Pythons may describe themselves alike, and differ in a library or a setting."""
+        """What tells this run from one whose Python describes itself alike, and differs in a library or a setting."""
         return " ".join([stack.fingerprint, *self.point])
 
     def cases_for(self, stack: NamedStack) -> list[Case]:
@@ -43,7 +43,7 @@ class Plan:
         return [case for case in self.cases if case.name in (stack.cases or [case.name]) and case.name not in left_out]
 
     def left_out(self, stack: NamedStack) -> list[str]:
-        """Unless it is told to, the emulator runs only the cases that are declared for it."""
+        """The cases that the emulator skips: those not declared for it, unless the user chose them."""
         chosen = self.named or stack.cases or stack.emulate is None
         return [] if chosen else [case.name for case in self.cases if not case.emulator]
 
@@ -79,7 +79,7 @@ def _mark_of(run: Run) -> str | None:
 
 
 def run_stack(stack: NamedStack, plan: Plan, folder: Path | None = None) -> Run:
-    """A cluster's job is given the `folder` that it shares with the stack's other jobs."""
+    """Run one plan on a stack. A cluster's job is given the `folder` that it shares with the stack's other jobs."""
     return run_plans(stack, [plan], folder)[0]
 
 

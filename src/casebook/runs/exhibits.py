@@ -24,7 +24,7 @@ class Table(BaseModel):
 
 
 class Figure(BaseModel):
-    """The picture itself is the output's PNG."""
+    """A figure's words and label. The picture itself is the output's PNG."""
 
     kind: Literal["figure"] = "figure"
     caption: str
@@ -47,7 +47,7 @@ class Reproducer(BaseModel):
 
 
 class NotebookOnly(BaseModel):
-    """For a reader in JupyterLab. The book has a current version of its own."""
+    """Marks an output that is for a reader in JupyterLab. The book has a current version of its own."""
 
     kind: Literal["notebook-only"] = "notebook-only"
 

@@ -64,7 +64,7 @@ def opened_run(path: Path) -> Iterator[Run]:
 
 
 def _pasted_text(path: Path) -> str | None:
-    """None for a file that holds no reproducer's result."""
+    """The text of a file or of stdin, or None for a file that holds no reproducer's result."""
     if str(path) == "-":
         if sys.stdin.isatty():
             print("Paste the result, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)

@@ -52,7 +52,7 @@ class Operators(BaseModel):
 
 
 def add_up(counts: Iterable[Activity | Operators | None]) -> Operators | None:
-    """None if nothing was counted, as on hardware."""
+    """Add up where operators ran. None if nothing was counted, as on hardware."""
     known = [count for count in counts if count is not None]
     on_amd: dict[str, Counter[str]] = defaultdict(Counter)
     on_cpu: Counter[str] = Counter()
@@ -86,7 +86,7 @@ class Finding(BaseModel):
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: Any) -> Any:
-        """An older run is written as it was, without the cause that was read from its reason."""
+        """Write an older run as it was, without the cause that was read from its reason."""
         return {key: value for key, value in dump(self).items() if key != "cause" or key in self.model_fields_set}
 
     @model_validator(mode="after")
@@ -100,7 +100,7 @@ class Finding(BaseModel):
 
     @property
     def evidence_in_words(self) -> str:
-        """To a reader, a model is a network."""
+        """The kind of evidence as a reader sees it, where "model" is "planted"."""
         return "planted" if self.evidence == "model" else self.evidence
 
     @property
@@ -115,12 +115,12 @@ class Finding(BaseModel):
 
     @property
     def shows_fault(self) -> bool:
-        """Any failure is the stack's fault, even if it is not the one that the case looks for."""
+        """Whether the stack failed, even if not in the way that the case looks for."""
         return self.tests_stack and (self.verdict == "reproduced" or self.cause in FAILURES)
 
     @property
     def passed(self) -> bool:
-        """Also where it stopped short of the fault's region."""
+        """Whether the result was right, even if the check stopped short of the fault's region."""
         return self.verdict == "clean" or self.measurements.get("passed") is True
 
 

@@ -22,7 +22,7 @@ def files_beside(case: Case) -> list[Path]:
 
 
 def notebook_to_download(case: Case, notebook: Any, answers: dict[str, str], address: str) -> str:
-    """`address` is the published book's, or empty if that is not known."""
+    """The notebook as a file. `address` is the published book's, or empty if that is not known."""
     prose = [cell.source for cell in notebook.cells if cell.cell_type == "markdown"]
     headings = [heading for text in [*prose, "## Sources"] for heading in re.findall(r"^#+ (.+)", text, re.M)]
 

@@ -58,7 +58,7 @@ class Standings:
 
     @cached_property
     def answers(self) -> dict[tuple[str, str], dict[str, Placing]]:
-        """By case and target, and then by release."""
+        """How each fault stands, by case and target and then by release."""
         return {
             (case.name, arch): {rocm: self._answer(case, arch, rocm) for rocm in self.releases}
             for case in self.faults
@@ -94,7 +94,7 @@ class Standings:
         }
 
     def faults_of(self, arch: str) -> list[Case]:
-        """Those that touch this card in any release, and first those that matter most in the current one."""
+        """The faults that touch this card in any release, and first those that matter most in the current one."""
         return [
             case
             for cases in self.by_heading(arch, ROCM).values()

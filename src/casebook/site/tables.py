@@ -20,7 +20,7 @@ from casebook.site.standings import Standings
 
 class Tables:
     def __init__(self, cases: list[Case], runs: list[Run]) -> None:
-        """`runs` come oldest first."""
+        """Gather `runs`, which come oldest first, and put the cases in the book's order."""
         self.notebooks: dict[str, NotebookNode] = {case.name: read_notebook(case) for case in cases}
         self.stacks = gather(cases, runs)
         self.findings = findings_table(self.stacks, cases)

@@ -14,7 +14,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Activity:
-    """Operators are ATen families, such as "addmm". It is empty if the probe's process died."""
+    """What ran in one probe, by ATen family, such as "addmm". It is empty if the probe's process died."""
 
     on_amd: dict[str, dict[str, int]] = field(default_factory=dict)  # calls, by operator and then by library
     on_cpu: dict[str, int] = field(default_factory=dict)  # calls on the device's tensors that no library was given

@@ -24,7 +24,7 @@ class NamedStack(BaseModel):
     slurm: dict[str, str | int | bool] = {}
 
     def checked(self, flag: str = "--") -> Self:
-        """Raises CasebookError if its keys, or the flags that they came from, contradict each other."""
+        """This stack with its target spelled out. Raises CasebookError if its keys contradict each other."""
         where, flag = (f"Stack {self.name}: ", "") if self.name else ("", flag)
         if self.emulate is None:
             if self.rocm is not None:

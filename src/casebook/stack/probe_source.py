@@ -21,7 +21,7 @@ from casebook.stack.helper_modules import (
 
 
 def source_of(probe: Callable[..., Any], inline_library: bool = False) -> str:
-    """With `inline_library`, functions of `casebook.worker` are copied in too, for use away from the book."""
+    """A probe's source. With `inline_library`, functions of `casebook.worker` are copied in too."""
     if probe.__module__.startswith("casebook.worker") and not inline_library:
         return f"from {probe.__module__} import {probe.__name__}\n"
     source = _Source(probe, inline_library)

@@ -74,7 +74,7 @@ class Prober:
 
     @staticmethod
     def _state(outcome: Outcome, reached: bool) -> CellState:
-        """`reached` is whether the pass under test began. A death before that is not its fault."""
+        """The cell's state. A failure counts only if the pass under test was `reached`."""
         if outcome.ok:
             on_cpu = outcome.activity is not None and not outcome.activity.on_amd
             return cast(CellState, outcome.get("untried") or ("on the CPU" if on_cpu else "right"))

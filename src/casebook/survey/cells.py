@@ -86,7 +86,7 @@ class Cell:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """For `check_call`."""
+        """The cell as arguments of `check_call`."""
         operator = self.operator.along_first_axis() if self.first_axis else self.operator
         call = {"call": operator.call, "inputs": operator.inputs, "room": operator.room}
         return call | {name: getattr(self, name) for name in ("sizes", "axis", "dtype", "layout", "backward")}
@@ -106,7 +106,7 @@ class Cell:
         return (self.seconds_on_device(pace) + on_cpu) * (2 if self.backward else 1)
 
     def seconds_on_device(self, pace: Pace) -> float:
-        """Of the forward pass."""
+        """Roughly how long the forward pass takes on the device."""
         effort = self.operator.effort**pace.felt_effort * (pace.narrow if self.dtype != "float32" else 1)
         effort *= pace.convolutions if self.operator.family == "convolutions" else 1
         return pace.per_probe + sum(self.elements) * effort * pace.per_element

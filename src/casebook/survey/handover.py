@@ -21,7 +21,7 @@ def suspect({parameters}, dtype, layout, seed, device):
 
 
 def write_fault_files(run: Run) -> list[Path]:
-    """They are no part of the run, since its findings give them again."""
+    """Write each fault's reproducer and report beside the run. Its findings can give them again."""
     files = {name: text for finding in run.findings for name, text in fault_files(finding, run.stack).items()}
     for name, text in files.items():
         write_whole(run.folder / "faults" / name, text.rstrip("\n"))

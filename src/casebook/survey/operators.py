@@ -54,7 +54,7 @@ class Operator:
 
     @cached_property
     def axes(self) -> dict[str, Axis]:
-        """The first is the one that is most often long."""
+        """The operator's axes. The first is the one that is most often long."""
         names = [name for tensor in self.tensors for dim in tensor.dims for name in dim.split("*") if name in AXES]
         axes = AXES | dict(self.own_axes)
         return {name: axes["height" if name == "width" and "height" in names else name] for name in names}

@@ -26,7 +26,7 @@ _MOST_IN_ONE_PANEL = 24
 
 
 def marks_of(surveyed: Surveyed) -> dict[str, str]:
-    """By limit."""
+    """The mark of one pass at each limit."""
     states: dict[str, Counter[str]] = {limit: Counter(surveyed.unreached.get(limit, {})) for limit in LIMITS}
     for cell, state in surveyed.states.items():
         states.get(cell.split(" ")[0], Counter())[state] += 1

@@ -25,7 +25,7 @@ def workload_of(operator: Operator, backward: bool, witness: Witness) -> Workloa
 
 
 def reproducer_functions(operator: Operator, backward: bool, witness: Witness) -> str:
-    """Among them is `reproduce(device)`, which returns a verdict."""
+    """The functions of a fault's script. Among them is `reproduce(device)`, which returns a verdict."""
     work = workload_of(operator, backward, witness)
     middle = Middle(*witness.middle) if witness.middle else None
     lines = [*work.input_lines(middle), f"output = {work.call}"]
@@ -44,7 +44,7 @@ def reproducer_functions(operator: Operator, backward: bool, witness: Witness) -
 
 
 def _plain_source(helper: object) -> str:
-    """Without annotations, which would need imports of their own."""
+    """A helper's source without annotations, which would need imports of their own."""
     module = ast.parse(source_of(helper, inline_library=True))  # type: ignore[arg-type]
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef):
@@ -59,7 +59,7 @@ def _index(place: list[int | None]) -> str:
 
 
 def fault_of(operator: Operator, backward: bool, witness: Witness, edge: Boundary | None, stack: StackFacts) -> Fault:
-    """Its title is made only of validated words and numbers, as it goes into scripts."""
+    """The fault's record. Its title is made only of validated words and numbers, as it goes into scripts."""
     verb = {"wrong": "is wrong", "crashed": "crashes", "device error": "fails on the device"}[witness.failure]
     where = f"in {witness.dtype}" + ("" if witness.layout == "plain" else f", {witness.layout} layout")
     if edge and edge.axis == witness.axis and isinstance(edge.first_bad, int):
@@ -79,7 +79,7 @@ def fault_of(operator: Operator, backward: bool, witness: Witness, edge: Boundar
 
 
 def stored_fault(finding: Finding, stack: StackFacts) -> Fault | None:
-    """None unless today's declarations give the very script that the run saw fail."""
+    """A finding's fault, or None unless today's declarations give the very script that the run saw fail."""
     surveyed = finding.survey
     if not (surveyed and surveyed.fault and (operator := BY_NAME.get(surveyed.operator))):
         return None

@@ -59,7 +59,7 @@ def _chosen(text: str, known: list[str], what: str) -> list[str]:
 
 
 class Survey:
-    """Empty `operators` and `limits` mean all, and a budget of 0 means one that suits the device."""
+    """One survey. Empty `operators` and `limits` mean all, and a budget of 0 means one that suits the device."""
 
     def __init__(
         self, case: Chapter, stack: Stack, operators: str, limits: str, gigabytes: float, minutes: float, seed: int
@@ -254,7 +254,7 @@ class Survey:
 
 
 def _ruling(tried: Tried) -> Ruling:
-    """For a pass with no traced fault."""
+    """Rule on a pass that has no traced fault."""
     for cell, answer in tried:
         if answer.failed or (answer.ran and answer.state == "undecided"):
             return rule_on_unconfirmed(f"at {cell.name}: {answer.detail}", [answer.outcome] if answer.outcome else [])

@@ -51,7 +51,7 @@ class Sweep:
         self._told = time.monotonic()
 
     def run(self, operators: list[Operator], seed: int) -> None:
-        """Each operator's first call is made whatever the time."""
+        """Try the cells in order of rank. Each operator's first call is made whatever the time."""
         for operator in operators:
             for cell in (Cell(operator, backward) for backward in (False, True)):
                 self._note(cell, self._settled(cell) or self._answers.ask(cell))
@@ -104,7 +104,7 @@ class Sweep:
         return Answer("too slow", ran=False) if self._would_be_slow(cell, below) else None
 
     def _would_be_slow(self, cell: Cell, below: list[tuple[Cell, Answer]]) -> bool:
-        """Its time may go with its elements or with its length. The hopeful guess costs one time-out at worst."""
+        """Whether smaller cells predict a time-out. It takes the hopeful guess, which costs one time-out at worst."""
         leaps = [(min(sum(cell.elements) / sum(it.elements), cell.length / it.length), answer) for it, answer in below]
         times = [leap * answer.seconds for leap, answer in leaps if answer.state == "right" and leap <= _LONGEST_LEAP]
         if times:

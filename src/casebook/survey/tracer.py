@@ -123,7 +123,7 @@ class Tracer:
         return answer.judged
 
     def _edge(self) -> Ruling | None:
-        """None if the time ran out."""
+        """Search the long axis for its edge, and rule on it. None if the time ran out."""
         cell, trials = self._cell, self._trials
         if self._failures and self._failures[0][1].outcome:
             trials.add({cell.axis: cell.length}, self._failures[0][1].judged)

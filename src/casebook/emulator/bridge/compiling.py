@@ -56,7 +56,7 @@ def _prepare_tracing(mode: Any, dynamo: Any) -> None:
 
 
 def _keep_optimisers_on_the_bridge(mode: Any, optimizer: Any) -> None:
-    """As it traces an optimiser's first step, Dynamo makes its real state, with all modes switched off."""
+    """Switch the bridge on while Dynamo makes an optimiser's real state, which it does with all modes off."""
     call_method = optimizer.OptimizerVariable.call_method
 
     def call_on_bridge(variable: Any, tracer: Any, name: str, *args: Any, **options: Any) -> Any:
@@ -67,7 +67,7 @@ def _keep_optimisers_on_the_bridge(mode: Any, optimizer: Any) -> None:
 
 
 def _guard_each_tensors_device(guards: Any) -> None:
-    """Dynamo's own test is in C++, so it would run a graph that was compiled for the CPU on the device's tensors."""
+    """Guard graphs by each tensor's device. Dynamo's own test is in C++, to which every tensor is on the CPU."""
     match_tensor = guards.GuardBuilder.TENSOR_MATCH
 
     @functools.wraps(match_tensor)
@@ -81,7 +81,7 @@ def _guard_each_tensors_device(guards: Any) -> None:
 
 
 def _make_guards_on_the_bridge(mode: Any, guards: Any) -> None:
-    """In torch 2.9, a guard that was made with no mode fails beneath one, so every call would compile again."""
+    """Make Dynamo's guards beneath the bridge. In torch 2.9, one made with no mode fails there on every call."""
     make = guards.CheckFunctionManager.__init__
 
     def make_on_bridge(*args: Any, **options: Any) -> None:
@@ -100,7 +100,7 @@ def _configure(config: Any) -> None:
 
 
 def _time_nothing(benchmarking: Any) -> None:
-    """The emulator has no true times. With all of them equal, Inductor takes its first candidate."""
+    """Give all of Inductor's candidates one time, so that it takes the first. The emulator has no true times."""
     benchmarking.benchmarker.benchmark = benchmarking.benchmarker.benchmark_gpu = lambda *args, **options: 1.0
 
 
@@ -117,7 +117,7 @@ def _tally_launches(gpu: EmulatedGpu, heuristics: Any) -> None:
 
 
 def _capture_no_graph(cudagraphs: Any) -> None:
-    """A captured graph would replay the kernels, but not the operators that the CPU runs between them."""
+    """Turn graph capture off. A graph would replay the kernels, but not the CPU's operators between them."""
     cudagraphs.check_lowering_disable_cudagraph = lambda *args, **options: "the emulator, which captures none"
 
 

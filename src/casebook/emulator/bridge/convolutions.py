@@ -28,7 +28,7 @@ def _for_each_axis(values: Sequence[int], like: Tensor, neutral: int) -> tuple[i
 
 
 def _geometry(x: Tensor, weight: Tensor, *options: Any) -> Geometry | None:
-    """None if torch would use its own kernels."""
+    """The convolution as MIOpen takes it, or None if torch would use its own kernels."""
     stride, padding, dilation, transposed, _, groups = options
     if not torch.backends.cudnn.enabled or not 3 <= x.dim() <= 5 or not x.numel() or not weight.numel():
         return None

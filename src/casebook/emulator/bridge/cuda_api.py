@@ -34,7 +34,7 @@ def _always(answer: Any) -> Any:
 
 
 class Event:
-    """Its times are the emulator's, and say nothing of a card's speed."""
+    """A stand-in for torch's event. Its times are the emulator's, and say nothing of a card's speed."""
 
     query = _always(True)
     wait = synchronize = _always(None)

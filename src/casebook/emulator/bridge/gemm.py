@@ -40,7 +40,7 @@ class Gemm:
 
 
 def as_matrix(tensor: Tensor, transposed: bool) -> Matrix:
-    """`tensor` is the matrix as it enters the product, and is stored by rows if `transposed`."""
+    """Describe `tensor` to BLAS. It is the matrix as it enters the product, stored by rows if `transposed`."""
     rows, columns = tensor.shape[-2:]
     length, count = (columns, rows) if transposed else (rows, columns)
     # The stride over a single column is arbitrary, yet BLAS checks it (ATen/cuda/CUDABlas.cpp).

@@ -57,7 +57,7 @@ class Library:
         raise NotImplementedError
 
     def status_of(self, function: str, *arguments: Any, lending: Sequence[Tensor] = ()) -> int:
-        """`lending` has the tensors that the call reaches through a descriptor or an array of pointers."""
+        """Make a call and give its status. `lending` has the tensors that it reaches indirectly."""
         storages = [value.untyped_storage() for value in (*arguments, *lending) if isinstance(value, Tensor)]
         regions = {(storage.data_ptr(), storage.nbytes()) for storage in storages if storage.nbytes()}
         entry = getattr(self.gpu.library(self.name.lower()), function, None)

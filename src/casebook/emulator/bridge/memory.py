@@ -97,7 +97,7 @@ class DeviceMemory:
         self.fraction = fraction
 
     def statistics(self, device: Any = None) -> dict[str, int]:
-        """As `torch.cuda.memory_stats()`. Those of the cache's pools read 0."""
+        """The figures of `torch.cuda.memory_stats()`. Those of the cache's pools read 0."""
         rows = dict.fromkeys(_NAMES_OF_BYTES, self._bytes) | dict.fromkeys(_NAMES_OF_BLOCKS, self._blocks)
         rows["requested_bytes"] = self._requested
         flat = {f"{name}.all.{key}": value for name, row in rows.items() for key, value in vars(row).items()}
@@ -118,6 +118,6 @@ def _rounded(size: int) -> int:
 
 
 def _spelt(size: int) -> str:
-    """As format_size, in c10/core/Allocator.h."""
+    """Spell a size as format_size does, in c10/core/Allocator.h."""
     units = ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
     return next((f"{size / unit:.2f} {name}" for unit, name in units if size > unit), f"{size} bytes")

@@ -25,7 +25,7 @@ class _CppString(ctypes.Structure):
 
 
 def workspace(size: int, dtype: torch.dtype) -> Tensor:
-    """`size` bytes. A card's would hold leftovers; these hold a value that shows if it is read before it is written."""
+    """A workspace of `size` bytes, filled with a value that shows if it is read before it is written."""
     return unwritten([-(-size // dtype.itemsize)], dtype).view(torch.uint8)[:size]
 
 

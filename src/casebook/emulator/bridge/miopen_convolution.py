@@ -39,7 +39,7 @@ class _Timing(ctypes.Structure):
 
 
 class Pass(enum.Enum):
-    """By MIOpen's name for it. Its operands are, in order: x and w; dy and w; dy and x."""
+    """A convolution's pass, by MIOpen's name for it. The operands are, in order: x and w; dy and w; dy and x."""
 
     OUTPUT = "Forward"
     INPUT_GRADIENT = "BackwardData"
@@ -99,7 +99,7 @@ class MiOpenConvolution:
 
     @contextlib.contextmanager
     def listing_solvers(self) -> Iterator[list[list[str]]]:
-        """Each pass inside is not run. It adds the names of the solvers that apply, the first choice first."""
+        """List the solvers that apply to each pass inside, the first choice first, and run none."""
         self._listed = []
         try:
             yield self._listed
@@ -107,7 +107,7 @@ class MiOpenConvolution:
             self._listed = None
 
     def run(self, which: Pass, geometry: Geometry, first: Tensor, second: Tensor, result: Tensor) -> None:
-        """The three tensors are dense, in the geometry's memory format."""
+        """Run one pass. The three tensors are dense, in the geometry's memory format."""
         miopen, settings = self._miopen, torch.backends.cudnn
         tensors = first, second, result
         if max(tensor.numel() for tensor in tensors) > INT_MAX:

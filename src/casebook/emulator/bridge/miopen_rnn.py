@@ -201,7 +201,7 @@ class MiOpenRnn:
         return c_void_p(self._miopen.gpu.allocate(size)), c_size_t(size)
 
     def _dropout(self, rate: float, reseeds: bool) -> c_void_p:
-        """The backward pass needs no seed: it finds the mask in the reserve."""
+        """Describe the dropout to MIOpen. The backward pass needs no seed: it finds the mask in the reserve."""
         descriptor = self._miopen.descriptor("miopenCreateDropoutDescriptor")
         seed = c_ulonglong(self._randomness.draw_seed() if reseeds else 0)
         status = self._miopen.status_of(

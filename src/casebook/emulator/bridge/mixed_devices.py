@@ -29,7 +29,7 @@ def is_surely_on_host(tensor: Tensor) -> bool:
 
 
 def refuse_mixed(family: str, operator: Any, args: Any, kwargs: Any) -> None:
-    """For a call that has a tensor on the device and another on the host."""
+    """Raise torch's error for a call that has a tensor on the device and another on the host."""
     parameters = {parameter.name: parameter for parameter in operator._schema.arguments}
     arguments = dict(zip(parameters, args, strict=False)) | kwargs
     if _INDEXES.fullmatch(family):

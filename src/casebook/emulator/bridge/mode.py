@@ -189,7 +189,7 @@ def install(
 
 
 def _enter_in_every_thread(bridge: Bridge) -> None:
-    """Each thread has its own stack of modes. Autograd's threads inherit theirs, but Python's start with none."""
+    """Have each new thread enter the bridge. Autograd's threads inherit their modes, but Python's start with none."""
     run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def run_thread_on_bridge(thread: threading.Thread) -> None:

@@ -86,7 +86,7 @@ def place_storage(storage: Any, on_device: bool = True) -> None:
 
 
 def _region_of(storage: Any) -> tuple[int, int] | None:
-    """None for a tensor without memory of its own, such as a wrapper of others."""
+    """A tensor's memory, or None if it has none of its own, as a wrapper of others has not."""
     try:
         address = storage.data_ptr() if type(storage) is _Storage else 0
     except RuntimeError:
@@ -95,7 +95,7 @@ def _region_of(storage: Any) -> tuple[int, int] | None:
 
 
 def leave_undecided(value: Any) -> None:
-    """For a tensor that torch's C++ made to be beside another: to C++, the device's tensors are on the CPU."""
+    """Leave the device of a tensor open that torch's C++ made beside another. To C++, all are on the CPU."""
     for tensor in tensors_in([value]):
         _storage(tensor).follows_its_writer = True
 

@@ -95,7 +95,7 @@ class Products:
         return routes
 
     def _bmm(self, route: Route, left: Tensor, right: Tensor) -> Any:
-        """From release 2.13, torch gives a batch of outer products to a Triton kernel of its own."""
+        """Send a batched product on. From 2.13, torch gives a batch of outer products to a Triton kernel of its own."""
         fits = left.dim() == right.dim() == 3 and left.shape[2] == right.shape[1] == 1 and len(left) == len(right)
         if not (fits and are_dense(_TYPES, left, right) and left.numel() and right.numel() and _outer_products()):
             return route(left, right)

@@ -40,7 +40,7 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
 
 
 def refuse_the_hosts(generator: Any) -> None:
-    """For an operator on the device. The words are those of ATen/core/Generator.h."""
+    """Refuse a CPU generator for an operator on the device, in the words of ATen/core/Generator.h."""
     if generator is not None and generator._cdata not in _OF_THE_DEVICE:
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
 
@@ -81,7 +81,7 @@ class DeviceRandomness:
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[None]:
-        """Not every random operator takes a generator, so the default one borrows this state."""
+        """Lend this state to the default generator, since not every random operator takes a generator."""
         host = torch.default_generator
         host_state = host.get_state()
         host.set_state(self.get_state())

@@ -80,7 +80,7 @@ class RocBlas(Library):
         self.call(f"rocblas_{form}_ex", *arguments, *described(gemm.c), *count, *settings)
 
     def multiply_vector(self, matrix: Matrix, vector: Tensor, result: Tensor, alpha: float, beta: float) -> None:
-        """In fp32 or float64."""
+        """Multiply a matrix by a vector, in fp32 or float64."""
         stored = reversed(matrix.tensor.shape) if matrix.transposed else matrix.tensor.shape
         self.call(
             f"rocblas_{LETTERS[result.dtype]}gemv",

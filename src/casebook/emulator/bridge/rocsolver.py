@@ -43,12 +43,12 @@ class RocSolver(Library):
 
     @functools.cached_property
     def _roomy_handle(self) -> c_void_p:
-        """With no workspace set, rocBLAS allocates what each call needs."""
+        """A handle with no workspace set, so that rocBLAS allocates what each call needs."""
         return self._rocblas.create("rocblas_create_handle")
 
     @functools.cached_property
     def _hipblas_grows_its_workspace(self) -> bool:
-        """It did until ROCm 7 (hipblasDemandAlloc in hipblas.cpp), whose hipBLAS tries again with the same one."""
+        """Whether hipBLAS enlarges a workspace that is too small. It did until ROCm 7 (hipblasDemandAlloc)."""
         version = create_string_buffer(256)
         self._rocblas.call("rocblas_get_version_string", version, c_size_t(len(version)))
         return int(version.value.split(b".")[0]) < _ROCBLAS_OF_ROCM_7
@@ -93,14 +93,14 @@ class RocSolver(Library):
             self._as_hipsolver(f"{name}_batched", _UPPER[upper], size, _pointers(a), size, info, batch, lending=[a])
 
     def solve_cholesky(self, factor: Tensor, upper: bool, b: Tensor) -> None:
-        """For a batch of one."""
+        """Solve from a Cholesky factor, for a batch of one."""
         _, size, columns = b.shape
         self._as_hipsolver(f"rocsolver_{LETTERS[b.dtype]}potrs", _UPPER[upper], size, columns, factor, size, b, size)
 
     def solve_triangular(
         self, a: Tensor, b: Tensor, *, left: bool, upper: bool, transposed: bool, unit_diagonal: bool, looped: bool
     ) -> None:
-        """This one is rocBLAS's."""
+        """Solve triangular systems, with rocBLAS."""
         name, (batch, rows, columns), size = f"rocblas_{LETTERS[b.dtype]}trsm", b.shape, a.shape[1]
         form = _LEFT[left], _UPPER[upper], _TRANSPOSED[transposed], _UNIT_DIAGONAL[unit_diagonal]
         one = c_float(1) if b.dtype == torch.float32 else c_double(1)

@@ -76,7 +76,7 @@ def _row_order(pivots: Tensor) -> Tensor:
 
 @functools.cache
 def _solve_factors_the_transpose() -> bool:
-    """Some releases do, for a row-major matrix. The factors must suit this torch's own backward formula."""
+    """Whether this torch factors the transpose of a row-major matrix, which its backward formula then expects."""
     triangle = torch.tensor([[1.0, 0.5], [0.0, 1.0]], device="cpu")
     return not torch.equal(torch.ops.aten._linalg_solve_ex(triangle, triangle)[1], triangle)
 

@@ -39,7 +39,7 @@ def _add_bridge(torch):  # type: ignore[no-untyped-def]
 
 
 def _run_the_hidden_one():  # type: ignore[no-untyped-def]
-    """This file stands before any sitecustomize that the Python has of its own."""
+    """Run the Python's own sitecustomize, if it has one, which this file hides."""
     here, path, ours = os.path.dirname(__file__), sys.path[:], sys.modules.pop(__name__)
     sys.path[:] = [folder for folder in path if folder != here]
     try:

@@ -45,7 +45,7 @@ class Alarm:
 
     @property
     def call(self) -> Recipe | CollectiveCall | None:
-        """Either has its shapes, type and device."""
+        """The operator's call or the collective, either of which has its shapes, type and device."""
         return self.recipe or self.collective
 
     @property

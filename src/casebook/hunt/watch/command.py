@@ -28,7 +28,7 @@ class Command:
 
 
 def read_command(words: list[str], after_dashes: int = 0, ranks: str | None = None) -> Command:
-    """`words` are what follows `python`, or a whole command that begins with `python` or `torchrun`.
+    """Parse what follows `python`, or a whole command that begins with `python` or `torchrun`.
 
     The last `after_dashes` of them came after `--`. `ranks` is torchrun's --nproc-per-node.
     """
@@ -59,7 +59,7 @@ def read_command(words: list[str], after_dashes: int = 0, ranks: str | None = No
 
 
 def _split_torchrun(words: list[str]) -> tuple[list[str], list[str]]:
-    """Its own options, and the rest as `python` would take it."""
+    """Split torchrun's own options from the rest, which is as `python` would take it."""
     options: list[str] = []
     as_module: list[str] = []
     while words and words[0].startswith("-"):

@@ -34,7 +34,7 @@ class UntestedCase:
 
 
 def untested_cases(unjudged: list[UnjudgedCall], cases: list[Case], stack: StackFacts) -> list[UntestedCase]:
-    """Each with the first call that meets it. After a fault in an operator, its later calls are not counted."""
+    """The known cases that an unjudged call would meet. Calls after a fault in their operator do not count."""
     on_gpu = [call for call in unjudged if call.recipe["device"] != "cpu" and call.cause != "after a fault"]
     found = []
     for case in cases if stack.vendor == "amd" else ():
@@ -62,7 +62,7 @@ def _meets(recipe: Recipe, case: Case) -> bool:
 
 
 def gaps_in(watched: Watched, untested: list[UntestedCase], stack: StackFacts) -> list[Entry]:
-    """Those that count keep a hunt, and `check-upgrade`, from saying that all is well."""
+    """An entry for each gap. Those that count keep a hunt, and `check-upgrade`, from saying that all is well."""
     tally, problems = watched.tally, {}
     if lacks := tally.get("lacks"):
         problems["the emulator can run it"] = (

@@ -34,7 +34,7 @@ class ScriptStopped(Exception):
 
 @contextlib.contextmanager
 def script_stack(python: str | None, device: str, *preload: str) -> Iterator[tuple[Stack, StackFacts]]:
-    """On the device "cpu", the script sees no GPU."""
+    """Start the stack for a script. On the device "cpu", the script sees no GPU."""
     link = Link(python, ["torch", *preload], _NO_GPUS if device == "cpu" else {})
     with contextlib.closing(link):
         found = inspect_stack(python, device, link)

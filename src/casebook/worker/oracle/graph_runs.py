@@ -155,7 +155,7 @@ class PlainRun(DispatchMode):
 
 
 class CompiledRun(PlainRun):
-    """Only fixes the draws: compiled code fills its own buffers, and its types are its own affair."""
+    """Fixes a compiled run's random draws. Compiled code fills its own buffers and chooses its own types."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.types_for.clear()

@@ -39,14 +39,14 @@ _MOST_ELEMENTS = 2**26  # that the forward calls of one search may read
 
 
 class SecondOpinion:
-    """`overruled` says whether it has corrected anything yet."""
+    """Corrects a reference by other means. `overruled` says whether it has corrected anything yet."""
 
     def __init__(self, name: SecondOpinionKind, correct: Callable[[Call, Outputs], Outputs]) -> None:
         self.name, self._correct = name, correct
         self.overruled = False
 
     def corrected(self, call: Call, kernels: Outputs) -> Outputs:
-        """`call` holds float64 copies, for which the kernel gave `kernels`."""
+        """Check and correct `kernels`, which the kernel gave for the float64 copies in `call`."""
         outputs = dict(kernels)
         for key, own in self._correct(call, kernels).items():
             theirs = kernels.get(key)
@@ -85,7 +85,7 @@ def _is_antialiased(call: Call) -> bool:
 
 
 def _antialiased(call: Call) -> Outputs:
-    """Each pixel is a weighted mean, under a filter that is as much wider as the image gets smaller."""
+    """Resize by the definition: each pixel is a weighted mean, under a filter that widens as the image shrinks."""
     image = call.arguments["self"]
     for dim, count, factor in zip((-2, -1), call.arguments["output_size"], map(call.get, ("scales_h", "scales_w"))):
         size = image.shape[dim]

@@ -180,7 +180,7 @@ def _tensor(tensor: Any, labels: Any, limit: str | None, device: Any) -> TensorS
 
 
 def _layout(tensor: Any, dims: list[str], expanded: list[int]) -> Any:
-    """None if dense and in order, the name of a common layout, or strides as expressions of the axes."""
+    """Describe a tensor's layout: None if dense and in order, a common layout's name, or strides by the axes."""
     offset = tensor.storage_offset() % max(16 // tensor.element_size(), 1)  # kernels choose by alignment
     if not offset and not expanded:
         if tensor.is_contiguous():

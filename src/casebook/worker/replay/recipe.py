@@ -31,7 +31,7 @@ class TensorSpec(TypedDict):
 
 
 class RecipeArgument(TypedDict, total=False):
-    """It has one of `tensor`, `tensors` and `code`."""
+    """One argument of a call. It has one of `tensor`, `tensors` and `code`."""
 
     name: str
     variable: str
@@ -117,7 +117,7 @@ def specs_of(entry: RecipeArgument) -> list[TensorSpec | None]:
 
 
 def size_of_dim(dim: str, sizes: dict[str, int]) -> int:
-    """A dim is a sum of axes and numbers, each perhaps scaled. One that only the forward call knows counts as 1."""
+    """Evaluate a dim, a sum of scaled axes and numbers. An axis that only the forward call knows counts as 1."""
     total = 0
     for sign, name, times, over in _TERM.findall(dim) if "forward" not in dim else [("", "1", "", "")]:
         term = (int(name) if name.isdigit() else sizes[name]) * int(times or 1) // int(over or 1)

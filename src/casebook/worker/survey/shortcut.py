@@ -20,7 +20,7 @@ _MOST_WRITTEN_OUT = 2**21  # elements of the inputs, for a reference as large as
 
 
 class Repetition(NamedTuple):
-    """Each step of the axis adds `by` slices along `dim`, which are copies of those from `start`."""
+    """How a result repeats: each step of the axis adds `by` slices along `dim`, copies of those from `start`."""
 
     dim: int = 0
     start: int = 0
@@ -52,7 +52,7 @@ def shortcut_for(work: Workload) -> Shortcut | None:
 
 
 def _has_ties(work: Workload, found: Shortcut) -> bool:
-    """Where ranked values tie, a gradient has more than one right place. It then moves as the ties are broken."""
+    """Whether a gradient moves as ties are broken, which shows that it has more than one right place."""
     import torch
 
     if not work.backward or all(tensor.values != "distinct" for tensor in work.tensors):

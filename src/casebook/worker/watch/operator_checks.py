@@ -137,7 +137,7 @@ class OperatorChecker:
 
 
 def _forward_solvers(call: Call) -> list[str]:
-    """Those of a backward call's forward pass, which a replay makes first."""
+    """The solvers of a backward call's forward pass, which a replay makes first."""
     if call.family != "convolution_backward":
         return []
     _, x, weight, _, *options, _ = call.split_arguments()[0]

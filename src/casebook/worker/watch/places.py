@@ -36,7 +36,7 @@ class _Spot(NamedTuple):
 
 class Places:
     def __init__(self, script: str, folder: str) -> None:
-        """Files are named from `folder`."""
+        """Name files relative to `folder`."""
         self._script, self._folder = script, folder + os.sep
         self._is_own = functools.lru_cache(maxsize=None)(self._belongs_to_user)
         self._forward: dict[int | None, _Spot] = {}  # by the number of the autograd node that was made there

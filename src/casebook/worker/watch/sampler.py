@@ -88,7 +88,7 @@ class Checker(Protocol):
     """Judges one kind of call, in two steps. Either may raise Uncheckable."""
 
     def prepare(self, group: Group, args: Any, kwargs: Any) -> Any:
-        """Before the call. Returns what `check` needs, or nothing if there is to be no check."""
+        """Keep what `check` will need, before the call. Returns nothing if there is to be no check."""
 
     def check(self, group: Group, prepared: Any, result: Any) -> None: ...
 
