@@ -2,7 +2,7 @@
 // tests/site/test_lookup.py holds the two to the same answers.
 window.casebookDiagnose = (() => {
   const rules = () => window.casebookRules;
-  const search = (pattern, text) => new RegExp(pattern).exec(text);
+  const search = (pattern, text) => new RegExp(pattern, "d").exec(text);
   const squeeze = (text) => text.toLowerCase().replace(/[^a-z0-9]/g, "");
   const wordsOf = (text) => ` ${(text.toLowerCase().match(/[a-z0-9]+/g) || []).join(" ")} `;
 
@@ -76,7 +76,8 @@ window.casebookDiagnose = (() => {
 
     isShown(name) {
       const { patterns, targets, when, kind } = rules().circumstances[name];
-      if (kind && this.context.names.some((given) => rules().circumstances[given].kind === kind)) return false;
+      if (kind === "part") return name === this.part();
+      if (kind && this.context.names.some((given) => given !== "other" && rules().circumstances[given].kind === kind)) return false;
       const seen =
         !(patterns.length + targets.length || kind) ||
         targets.some((target) => this.targets.includes(target)) ||
@@ -85,8 +86,23 @@ window.casebookDiagnose = (() => {
     }
 
     sighting(name) {
-      const first = () => rules().circumstances[name].patterns.reduce((found, pattern) => found || search(pattern, this.text.lower), null);
+      const { patterns, near } = rules().circumstances[name];
+      const first = () => patterns.reduce((found, pattern) => found || search(pattern, (near ? this.scene() : this.text).lower), null);
       return (this.shared.sightings[name] ??= first() || false);
+    }
+
+    scene = () => (this.shared.scene ??= new Paste(sceneOf(this.text)));
+
+    part() {
+      const lineOf = (name) => this.scene().lower.slice(0, this.sighting(name).index).split("\n").length;
+      const seen = Object.keys(rules().circumstances).filter((name) => rules().circumstances[name].kind === "part" && this.sighting(name));
+      return seen.sort((a, b) => lineOf(a) - lineOf(b))[0];
+    }
+
+    word(slot) {
+      if (slot === "part") return rules().circumstances[this.part()]?.label ?? "";
+      const seen = this.sighting(slot);
+      return seen ? this.scene().plain.slice(...seen.indices[1]) : "";
     }
   }
 
@@ -98,7 +114,20 @@ window.casebookDiagnose = (() => {
   }
 
   // error_lines.py
-  function failingLine(text, isKnown, acceptEcho) {
+  function sceneOf(text) {
+    const { reach, frames: most } = rules().scene;
+    const last = text.plain.trimEnd().split("\n").at(-1);
+    const [line, quoted] = failure(text, () => false, true) ?? [last, last];
+    const place = text.plain.lastIndexOf(line);
+    const before = text.plain.slice(Math.max(place - reach, 0), place).replace(new RegExp(rules().sourceLine, "g"), "$1 ").split("\n").reverse();
+    const after = text.plain.slice(place + line.length, place + line.length + reach).split("\n").slice(1);
+    const isFrame = (one) => search(rules().frame, one.toLowerCase()) && !search(rules().plumbing, one.toLowerCase());
+    const [above, below] = [before.filter(isFrame), after.filter(isFrame)];
+    const frames = above.length && !after.slice(0, 4).join("").toLowerCase().includes("most recent call first") ? above : below;
+    return [quoted, ...after.slice(0, 2), ...frames.slice(0, most)].map((one) => one.slice(0, reach)).join("\n");
+  }
+
+  function failure(text, isKnown, acceptEcho) {
     const lines = text.plain.split("\n").reverse();
     for (const echoesToo of new Set([false, acceptEcho])) {
       for (const kind of rules().errorKinds.map((pattern) => new RegExp(pattern))) {
@@ -108,7 +137,7 @@ window.casebookDiagnose = (() => {
           if (!found || search(rules().quiet, lower.slice(Math.max(found.index - 200, 0), found.index + found[0].length))) continue;
           const quoted = lineAt(line, found.index);
           if (search(rules().chatter, quoted.toLowerCase()) || isKnown(quoted)) continue;
-          if (echoesToo || !search(rules().echo, quoted.toLowerCase())) return quoted;
+          if (echoesToo || !search(rules().echo, quoted.toLowerCase())) return [line, quoted];
         }
       }
     }
@@ -116,6 +145,7 @@ window.casebookDiagnose = (() => {
 
   // matcher.py. A match is its entry, with the `line` that showed it.
   const stops = (entry) => !entry.harmless && !entry.survived;
+  const isSilenced = (entry, shown) => entry.unless.some((name) => shown.hold([name]));
   const belongsTo = (line, messages) => messages.some((one) => new Paste(line).says(one) || wordsOf(one).includes(wordsOf(line)));
 
   function lineWithASign(text, isExcused) {
@@ -127,6 +157,13 @@ window.casebookDiagnose = (() => {
         if (!isQuiet && !isExcused(line)) return line;
       }
     }
+  }
+
+  function lineOfTrouble(text, isExcused) {
+    let lines = text.plain.split("\n").filter((line) => line.trim());
+    if (lines.length > rules().fewLines) lines = lines.slice(-1).filter((line) => !search(rules().quiet, line.toLowerCase()));
+    const words = rules().circumstances["trouble-word"].patterns.join("|");
+    return lines.map((line) => lineAt(line, 0)).find((line) => search(words, line.toLowerCase()) && !search(rules().chatter, line.toLowerCase()) && !isExcused(line));
   }
 
   function sighting(entry, text, shown) {
@@ -147,7 +184,7 @@ window.casebookDiagnose = (() => {
     const found = new Map();
     for (const entry of window.casebookErrors) {
       const seen = sighting(entry, text, shown);
-      if (!seen || entry.unless.some((name) => shown.hold([name]))) continue;
+      if (!seen || isSilenced(entry, shown)) continue;
       const general = !entry.harmless && entry.refines.find((name) => found.has(name));
       const sharper = window.casebookErrors.filter((other) => other.refines.includes(entry.id)).flatMap((other) => other.cases);
       const own = { id: general || entry.id, sharpened_by: general && entry.id, cases: entry.cases.filter((name) => !sharper.includes(name)) };
@@ -206,10 +243,12 @@ window.casebookDiagnose = (() => {
         const ofLine = new Circumstances(new Paste(line));
         return ofLine.hold(["routine-line"]) || (belongsTo(line, known) && !(acceptEcho && ofLine.hold(["process-crashed"])));
       };
-      const line = failingLine(rest, isExcused, acceptEcho) || (acceptEcho && lineWithASign(rest, isExcused));
+      let line = failure(rest, isExcused, acceptEcho)?.[1] || (acceptEcho && lineWithASign(rest, isExcused));
+      if (!line && !matches.length && shown.hold(["unfinished-work"])) line = lineOfTrouble(rest, isExcused);
       if (line) {
         const ofLine = new Circumstances(new Paste(line));
-        matches.push({ ...(window.casebookErrors.find((entry) => entry.line_shows && ofLine.hold([entry.line_shows])) ?? rules().unknown), line });
+        const family = window.casebookErrors.find((entry) => entry.line_shows && ofLine.hold([entry.line_shows]) && !isSilenced(entry, shown));
+        matches.push({ ...(family ?? rules().unknown), line });
       } else if (!matches.length && text.plain.length <= rules().longestQuote && shown.hold(["worked-before"])) {
         matches.push({ ...window.casebookErrors.find((entry) => entry.id === "worked-before"), line: text.plain.trim().replace(/\s+/g, " ") });
       }
@@ -218,16 +257,23 @@ window.casebookDiagnose = (() => {
   }
 
   // advice.py
-  const adviceFor = (entry, shown) => rules().advice.filter((step) => step.errors.includes(entry.sharpened_by || entry.id) && shown.hold(step.when));
+  function adviceFor(entry, shown) {
+    const suited = rules().advice.filter((step) => step.errors.includes(entry.sharpened_by || entry.id) && shown.hold(step.when));
+    return suited.filter((step) => [...(step.cause + step.text).matchAll(new RegExp(rules().slot, "g"))].every((slot) => shown.word(slot[1])));
+  }
 
   function fitted(entry, shown) {
+    const filled = (text) => text.replace(new RegExp(rules().slot, "g"), (_, slot) => shown.word(slot));
     const advice = adviceFor(entry, shown);
-    const texts = (later) => advice.filter((step) => step.later === later).map((step) => step.text);
-    const steps = [...texts(false), advice.some((step) => step.instead) ? "" : entry.fix, ...texts(true)];
-    let fix = steps.filter(Boolean).join("\n");
+    const own = advice.some((step) => step.instead) ? [] : [entry.fix];
+    let [first, later] = [false, true].map((isLater) => advice.filter((step) => step.text && step.later === isLater));
+    first = first.slice(0, rules().mostSteps - own.length - Boolean(later.length));
+    later = later.slice(0, rules().mostSteps - own.length - first.length);
+    let fix = [...first.map((step) => filled(step.text)), ...own, ...later.map((step) => filled(step.text))].join("\n");
     if (/\bGFX\b/.test(fix)) fix = shown.target ? fix.replace(/\bGFX\b/g, shown.target) : `${fix}\n${rules().targetUnknown}`;
-    const more = [...new Set(advice.map((step) => step.source))].filter((source) => source && source !== entry.source);
-    return { symptoms: [], ...entry, fix, more, cases: [...entry.cases, ...advice.map((step) => step.case).filter(Boolean)] };
+    const more = [...new Set([...first, ...later].map((step) => step.source))].filter((source) => source && source !== entry.source);
+    const meaning = [entry.meaning, ...advice.filter((step) => step.cause).map((step) => filled(step.cause))].join(" ");
+    return { symptoms: [], ...entry, meaning, fix, more, cases: [...entry.cases, ...advice.map((step) => step.case).filter(Boolean)] };
   }
 
   function questionFor(entry, shown) {

@@ -178,7 +178,7 @@ def test_each_message_is_found_alone_even_when_wrapped_in_a_box(entry):
         (ROCMINFO + collect_env("2.6.0+cu124", "12.4", "N/A", False), ["cuda-build-on-amd"]),
         (ROCMINFO + collect_env("2.6.0", "None", "N/A", False), ["cpu-build"]),
         (collect_env("2.6.0+cu124", "12.4", "N/A", gpu="GPU 0: NVIDIA H100"), []),
-        ("RuntimeError: HIP error: something never seen before", ["unknown-error"]),
+        ("RuntimeError: HIP error: something never seen before", ["runtime-refused"]),
     ],
 )
 def test_problems(paste, expected):

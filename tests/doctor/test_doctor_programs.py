@@ -9,7 +9,7 @@ import pytest
 
 from casebook.cases import all_cases
 from casebook.cases.error_index import entries
-from casebook.doctor.advice import all_advice
+from casebook.doctor.advice import MOST_STEPS, SLOT, TARGET_UNKNOWN, all_advice
 from casebook.doctor.circumstances import definitions
 from casebook.doctor.flags import read_flags
 from casebook.doctor.matcher import UNKNOWN
@@ -29,6 +29,7 @@ def test_a_log_gets_advice_that_fits_it(name):
     assert [problem.id for problem in report.problems] == wanted["problems"]
     assert [word for word in wanted.get("says", []) if word not in fixes] == []
     assert [word for word in wanted.get("never", []) if word in fixes] == []
+    assert [word for word in wanted.get("means", []) if word not in report.problems[0].summary] == []
     if "symptoms" in wanted:
         assert [symptom.id for symptom in report.problems[0].symptoms] == wanted["symptoms"]
     if "asks" in wanted:
@@ -49,6 +50,7 @@ def test_the_data_names_only_what_exists():
     conditions = [name for holder in (*all_advice(), *definitions().values()) for name in holder.when]
     conditions += [name for entry in index for names in (*entry.shown_by, entry.unless) for name in names]
     conditions += [entry.line_shows for entry in index if entry.line_shows]
+    conditions += [name for step in all_advice() for name in re.findall(SLOT, step.cause + step.text) if name != "part"]
     assert {name.lstrip("!") for condition in conditions for name in condition.split("|")} <= set(definitions())
     assert {name for step in all_advice() for name in step.errors} <= {entry.id for entry in index} | of_machines
     assert {step.case for step in all_advice() if step.case} <= {case.name for case in CASES}
@@ -59,6 +61,14 @@ def test_no_step_for_a_radeon_is_given_for_a_card_that_nobody_named():
         report = diagnose_paste(" ".join([entry.strings[0].replace("…", "7"), *entry.also]), [])
         fixes = " ".join(problem.fix for problem in report.problems if not report.facts.gpus)
         assert not re.search(r"RDNA|\bRX |[Oo]n a Radeon|cwsr|pose as|20251125", fixes), entry.id
+
+
+@pytest.mark.parametrize("flags", [("vllm", "MI300X", "linux", True), ("comfyui", "8060S", "linux", True), (None,) * 3])
+def test_an_answer_is_a_few_steps_with_every_word_filled_in(flags):
+    for wanted in LOGS.values():
+        for problem in diagnose_paste(wanted["log"], [], context=read_flags(*flags)).problems:
+            assert len(set(problem.fix.splitlines()) - {TARGET_UNKNOWN}) <= MOST_STEPS
+            assert not re.search(f"{SLOT}|``", problem.summary + problem.fix)
 
 
 def test_the_question_is_one_that_changes_the_fix_and_is_not_asked_again():

@@ -41,16 +41,16 @@ def test_the_site_answers_every_paste_as_the_doctor_does():
         page.add_script_tag(path=ROOT / "book/_static/diagnose.js")
         answers = page.evaluate(
             """all => JSON.stringify(all.map(one => casebookDiagnose(...one)).map(({matches, question}) => [
-                matches.map(m => [m.id, m.line, m.fix, m.more, m.cases, m.symptoms.map(s => s.id)]), question]))""",
+                matches.map(m => [m.id, m.line, m.meaning + m.fix, m.more, m.cases, m.symptoms.map(s => s.id)]),
+                question]))""",
             [[paste, asdict(context)] for paste, context in asked],
         )
     for (paste, context), (matches, question) in zip(asked, json.loads(answers), strict=True):
         shown = Circumstances(text := Paste(paste), context)
         found = [(match, fitted(match.entry, shown)) for match in explain(text, index, shown)]
         symptoms = [[it.entry.id for it in match.symptoms] for match, _ in found]
-        assert [match[:5] for match in matches] == [[it.id, m.line, it.fix, it.more, it.cases] for m, it in found], (
-            paste
-        )
+        answered = [[it.id, match.line, it.meaning + it.fix, it.more, it.cases] for match, it in found]
+        assert [match[:5] for match in matches] == answered, paste
         assert [match[5] for match in matches] == symptoms, paste
         wanted = question_for(found[0][0].entry, shown) if found and not found[0][1].harmless else None
         assert question == (wanted and asdict(wanted)), paste

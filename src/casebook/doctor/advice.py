@@ -11,6 +11,8 @@ from casebook.doctor.circumstances import Circumstances, names_of
 from casebook.products import product_table
 
 TARGET_UNKNOWN = "GFX stands for your GPU's target, such as gfx1100."
+SLOT = r"\{([a-z-]+)\}"
+MOST_STEPS = 5
 QUESTIONS = {
     "program": "Which program printed this?",
     "gpu": "Which GPU is it?",
@@ -24,6 +26,7 @@ class Advice:
 
     errors: list[str]
     when: list[str] = field(default_factory=list)
+    cause: str = ""
     text: str = ""
     instead: bool = False
     later: bool = False
@@ -48,16 +51,23 @@ def all_advice() -> list[Advice]:
 
 
 def fitted(entry: IndexEntry, shown: Circumstances) -> IndexEntry:
-    """The entry with the advice that suits these circumstances in its fix, a step to a line."""
+    """The entry with the advice that suits these circumstances: causes in its meaning, and steps in its fix."""
+
+    def filled(text: str) -> str:
+        return re.sub(SLOT, lambda slot: shown.word(slot[1]), text)
+
     advice = _advice_for(entry, shown)
-    own = "" if any(step.instead for step in advice) else entry.fix
-    steps = [*(step.text for step in advice if not step.later), own, *(step.text for step in advice if step.later)]
-    fix = "\n".join(filter(None, steps))
+    own = [] if any(step.instead for step in advice) else [entry.fix]
+    first, later = ([step for step in advice if step.text and step.later == it] for it in (False, True))
+    first = first[: MOST_STEPS - len(own) - bool(later)]  # the later ones hold the commonest fix
+    later = later[: MOST_STEPS - len(own) - len(first)]
+    fix = "\n".join([*(filled(step.text) for step in first), *own, *(filled(step.text) for step in later)])
     if re.search(r"\bGFX\b", fix):
         fix = re.sub(r"\bGFX\b", shown.target, fix) if shown.target else f"{fix}\n{TARGET_UNKNOWN}"
-    more = [step.source for step in advice if step.source and step.source != entry.source]
+    more = [step.source for step in first + later if step.source and step.source != entry.source]
     cases = [*entry.cases, *(step.case for step in advice if step.case)]
-    return entry.model_copy(update={"fix": fix, "more": list(dict.fromkeys(more)), "cases": cases})
+    meaning = " ".join([entry.meaning, *(filled(step.cause) for step in advice if step.cause)])
+    return entry.model_copy(update={"meaning": meaning, "fix": fix, "more": list(dict.fromkeys(more)), "cases": cases})
 
 
 def question_for(entry: IndexEntry, shown: Circumstances) -> Question | None:
@@ -77,4 +87,5 @@ def question_for(entry: IndexEntry, shown: Circumstances) -> Question | None:
 
 def _advice_for(entry: IndexEntry, shown: Circumstances) -> list[Advice]:
     name = entry.sharpened_by or entry.id
-    return [step for step in all_advice() if name in step.errors and shown.hold(step.when)]
+    suited = [step for step in all_advice() if name in step.errors and shown.hold(step.when)]
+    return [step for step in suited if all(map(shown.word, re.findall(SLOT, step.cause + step.text)))]

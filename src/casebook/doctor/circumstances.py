@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
+from casebook.doctor.error_lines import scene_of
 from casebook.doctor.pasted_text import LARGE, Paste
 from casebook.products import product_table
 from casebook.worker.machine import INTEGRATED
@@ -39,6 +40,7 @@ class Circumstance:
     when: list[str] = field(default_factory=list)
     kind: str = ""
     label: str = ""
+    near: bool = False
 
     def patterns_with(self, calls: Iterable[str]) -> list[str]:
         return [*self.patterns, *(form.replace("CALL", call) for call in calls for form in _FAILED_CALL)]
@@ -79,6 +81,7 @@ class Circumstances:
         self._text, self.context = text, context or Context()
         self._sightings: dict[str, re.Match[str] | None] = {}
         self._answers: dict[str, bool] = {}
+        self._scene = cache(lambda: Paste(scene_of(text)))
 
     def supposing(self, answer: str) -> "Circumstances":
         """The same, if the owner also named this circumstance or target."""
@@ -86,7 +89,7 @@ class Circumstances:
         other = Circumstances(
             self._text, Context((*names, answer), target) if answer in definitions() else Context(names, answer)
         )
-        other._sightings, other._printed_targets = self._sightings, self._printed_targets
+        other._sightings, other._printed_targets, other._scene = self._sightings, self._printed_targets, self._scene
         return other
 
     def hold(self, conditions: Iterable[str]) -> bool:
@@ -100,8 +103,16 @@ class Circumstances:
         if name not in self._sightings:
             wanted = definitions()[name]
             patterns = wanted.patterns_with(call for call in wanted.calls if self._text.place_of(call) >= 0)
-            self._sightings[name] = next(filter(None, map(self._text.first, patterns)), None)
+            within = self._scene() if wanted.near else self._text
+            self._sightings[name] = next(filter(None, map(within.first, patterns)), None)
         return self._sightings[name]
+
+    def word(self, slot: str) -> str:
+        """What the log calls something, or nothing: the part that failed, or what a circumstance's pattern captures."""
+        if slot == "part":
+            return definitions()[self._part].label if self._part else ""
+        seen = self.sighting(slot)
+        return self._scene().as_written(seen) if seen else ""
 
     @property
     def programs(self) -> list[str]:
@@ -117,6 +128,12 @@ class Circumstances:
         """The target of the GPU that the user means to work on, if there is only one candidate."""
         candidates = self._targets - INTEGRATED or self._targets
         return next(iter(candidates)) if len(candidates) == 1 else None
+
+    @cached_property
+    def _part(self) -> str | None:
+        """The part that the scene names on its earliest line."""
+        seen = {name: found for name in names_of("part") if (found := self.sighting(name))}
+        return min(seen, key=lambda name: self._scene().lower.count("\n", 0, seen[name].start()), default=None)
 
     @cached_property
     def _printed_targets(self) -> set[str]:
@@ -137,7 +154,10 @@ class Circumstances:
 
     def _is_shown(self, name: str) -> bool:
         wanted = definitions()[name]
-        if wanted.kind and any(definitions()[given].kind == wanted.kind for given in self.context.names):
+        if wanted.kind == "part":
+            return name == self._part
+        # A program with no steps of its own often wraps one that has some, so it overrules nothing.
+        if wanted.kind and any(definitions()[it].kind == wanted.kind for it in self.context.names if it != "other"):
             return False
         seen = not (wanted.patterns or wanted.targets or wanted.calls or wanted.kind)
         seen = seen or not self._targets.isdisjoint(wanted.targets)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from casebook.cases.error_index import IndexEntry, cases_of
 from casebook.doctor.advice import fitted
-from casebook.doctor.circumstances import Circumstances
-from casebook.doctor.error_lines import failing_line, line_with_a_sign
+from casebook.doctor.circumstances import Circumstances, definitions
+from casebook.doctor.error_lines import failing_line, line_of_trouble, line_with_a_sign
 from casebook.doctor.pasted_text import LONGEST_QUOTE, Paste, line_at, words_of
 
 # What someone types from memory is one short line. It must be long enough, and rare enough, to mean something.
@@ -54,10 +54,14 @@ def explain(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[
             return shows(["routine-line"]) or (belongs_to(line, known) and not hides_a_crash)
 
         line = failing_line(rest, is_excused, accept_echo)
-        if line := line or (line_with_a_sign(rest, is_excused) if accept_echo else None):
+        signs = definitions()["failure-sign"].patterns if accept_echo else []
+        line = line or line_with_a_sign(rest, signs, is_excused)
+        if not line and not matches and shown.hold(["unfinished-work"]):
+            line = line_of_trouble(rest, definitions()["trouble-word"].patterns, is_excused)
+        if line:
             of_line = Circumstances(Paste(line))
-            family = next((entry for entry in index if entry.line_shows and of_line.hold([entry.line_shows])), UNKNOWN)
-            matches.append(Match(family, line, line))
+            families = (entry for entry in index if entry.line_shows and of_line.hold([entry.line_shows]))
+            matches.append(Match(next((it for it in families if not _is_silenced(it, shown)), UNKNOWN), line, line))
         elif not matches and len(text.plain) <= LONGEST_QUOTE and shown.hold(["worked-before"]):
             line = " ".join(text.plain.split())
             matches += [Match(entry, line, line) for entry in index if entry.id == "worked-before"]
@@ -79,10 +83,14 @@ def _stops(entry: IndexEntry) -> bool:
     return not entry.harmless and not entry.survived
 
 
+def _is_silenced(entry: IndexEntry, shown: Circumstances) -> bool:
+    return any(shown.hold([name]) for name in entry.unless)
+
+
 def _sightings(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[Match]:
     found: dict[str, Match] = {}
     for entry in index:
-        if (match := _sighting(text, entry, shown)) and not any(shown.hold([name]) for name in entry.unless):
+        if (match := _sighting(text, entry, shown)) and not _is_silenced(entry, shown):
             # One fault is one problem: a case's own message sharpens the general one that it came with.
             general = None if entry.harmless else next(filter(found.__contains__, entry.refines), None)
             own = {"id": general or entry.id, "cases": cases_of(entry, index), "sharpened_by": general and entry.id}

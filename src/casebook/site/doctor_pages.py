@@ -6,7 +6,7 @@ from itertools import groupby
 from casebook.cases import Case
 from casebook.cases.error_index import entries
 from casebook.cases.facts import KnownError
-from casebook.doctor.advice import all_advice
+from casebook.doctor.advice import SLOT, all_advice
 from casebook.doctor.matcher import UNKNOWN
 from casebook.products import product_table
 from casebook.site.renderer import escape_markdown
@@ -19,7 +19,8 @@ def error_index(cases: list[Case]) -> str:
         "# Error index",
         "Find your message on this page, or let [`casebook doctor FILE`](/book/manual/doctor.md) find it in a log. "
         "The most basic come first, so if you have several, start with the one nearest the top. "
-        "In a fix, GFX stands for [your GPU's target](/book/guide/gpus.md). "
+        "In a fix, GFX stands for [your GPU's target](/book/guide/gpus.md), "
+        "and a word such as PACKAGE for the one in your log. "
         "The fixes come from the linked threads and documents, and have not been rerun on AMD hardware.",
     ]
     if silent := [case for case in cases if case.silent]:
@@ -111,7 +112,11 @@ def _steps(entry: KnownError) -> str:
     """The advice for particular programs, cards and systems, folded where there is much."""
     steps = [step for step in all_advice() if entry.id in step.errors and step.text]
     steps = [step for step in steps if "worked-before" not in step.when or entry.id == "worked-before"]
-    items = "\n".join(f"- {_prose(step.text)}" + (f" ({_link(step.source)})" if step.source else "") for step in steps)
+    items = "\n".join(
+        f"- {_prose(re.sub(SLOT, lambda slot: slot[1].upper(), step.text))}"
+        + (f" ({_link(step.source)})" if step.source else "")
+        for step in steps
+    )
     return f":::{{dropdown}} By program, card and system\n{items}\n:::" if len(steps) > 2 else items
 
 
