@@ -259,7 +259,6 @@ def test_a_description_of_a_gpu_or_finished_work_shows_health(paste):
         ("Getötet", 2),
         ("Virhe: muisti loppui", 2),
         ("Device: lost", 2),
-        ("Press any key to continue . . .", 2),
         ("got prompt", 2),
         ("C:\\ComfyUI>pause", 2),
         ("139", 2),

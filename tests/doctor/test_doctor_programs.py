@@ -71,6 +71,12 @@ def test_an_answer_is_a_few_steps_with_every_word_filled_in(flags):
             assert not re.search(f"{SLOT}|``", problem.summary + problem.fix)
 
 
+def test_a_traceback_that_never_leaves_torch_blames_no_package():
+    frames = f'  File "/srv/site-packages/{"torch/" * 40}b.py", line 1\n' * 30  # a careless pattern takes minutes here
+    [problem] = diagnose_paste(f"{frames}KeyError: 'flour'", []).problems
+    assert (problem.id, "`" in problem.summary) == ("program-bug", False)
+
+
 def test_the_question_is_one_that_changes_the_fix_and_is_not_asked_again():
     log, flags, fixes = "HIP error: invalid device function", {}, []
     answers = {"program": "PyTorch", "gpu": "RX 6700 XT", "system": "windows"}
@@ -99,6 +105,8 @@ def test_a_flag_overrules_the_log():
         (("A1111", "gfx90a", "WSL2"), ("webui", "wsl"), "gfx90a"),
         ((None, "W7900", None), (), "gfx1100"),
         ((None, "8060S", None), (), "gfx1151"),
+        (("ComfyUI-Zluda", "Vega 64", "Arch"), ("comfyui", "zluda", "linux"), "gfx900"),
+        (("faster-whisper", None, None), ("other", "ctranslate2"), None),
         (("tilelang", "mi300", None), ("other",), "gfx942"),
     ],
 )

@@ -8,11 +8,20 @@ from casebook.doctor.pasted_text import Paste
 from casebook.problems import CasebookError, did_you_mean
 from casebook.products import likely_arch, product_table
 
+# Names that owners use and AMD's list of products lacks.
+_NICKNAMES = {"mi308": "gfx942", "strixpoint": "gfx1150", "hx370": "gfx1150", "vega56": "gfx900", "vega64": "gfx900"}
+
 
 def read_flags(program: str | None, gpu: str | None, system: str | None, worked_before: bool = False) -> Context:
-    names = [_program(program)] if program is not None else []
+    names = _programs(program) if program is not None else []
     names += [_system(system)] if system is not None else []
     return Context((*names, *["worked-before"] * worked_before), None if gpu is None else _target(gpu))
+
+
+def _programs(text: str) -> list[str]:
+    """The program, and the layers and libraries that its name shows, as ComfyUI-Zluda's does."""
+    beside = [name for name, it in definitions().items() if it.label and it.kind in ("", "layer")]
+    return list(dict.fromkeys([_program(text), *(name for name in beside if _named(text, [name]))]))
 
 
 def _program(text: str) -> str:
@@ -33,7 +42,8 @@ def _system(text: str) -> str:
 
 def _target(text: str) -> str:
     spellings = (Circumstances(Paste(f"{series} {text}")).target for series in ("", "rx", "pro", "radeon"))
-    if target := likely_arch(text) or next(filter(None, spellings), None):
+    nicknamed = (target for name, target in _NICKNAMES.items() if name in _letters(text))
+    if target := likely_arch(text) or next(filter(None, [*spellings, *nicknamed]), None):
         return target
     targets = ", ".join(product_table().targets)
     raise CasebookError(f'--gpu does not know "{text}". Give a name such as "RX 7900 XTX", or a target: {targets}.')
