@@ -21,7 +21,7 @@ from casebook.survey.survey import chosen_operators
 from casebook.worker.survey.checking import measure_growth
 
 PLANTED = """
-import os, time, torch
+import os, random, torch
 from torch.utils._python_dispatch import TorchDispatchMode
 class Faulty(TorchDispatchMode):
     @classmethod
@@ -42,6 +42,8 @@ class Faulty(TorchDispatchMode):
         if name == "sigmoid" and len(out) > 60000 and not os.path.exists(once := os.path.dirname(__file__) + "/once"):
             open(once, "w").close()
             out[-1] = 9
+        if name == "relu" and len(out) > 65536:
+            out[random.SystemRandom().sample(range(20, 65000), 150)] = 9
         if name == "amax" and args[1] == [0] and len(out) > 65536:
             out[65536:] = 0
         if name == "rsqrt" and len(out) > 100 and out.shape[1] > 600:
@@ -87,7 +89,7 @@ def test_a_refusal_is_no_fault_and_one_failure_alone_decides_nothing(surveys):
     assert (found["tanh forward"].verdict, found["sigmoid forward"].verdict) == ("clean", "inconclusive")
     assert "2^16 rows=65548 float32 plain" in found["tanh forward"].survey.cells["refused"]
     assert list(found["tanh forward"].survey.refusals.values()) == ["RuntimeError: too many rows"]
-    assert "behind a fault" in found["cells not tried"].reason
+    assert found["cells not tried"].verdict == "skipped"
 
 
 def test_a_librarys_error_is_a_fault(casebook, surveys):
@@ -96,6 +98,17 @@ def test_a_librarys_error_is_a_fault(casebook, surveys):
     done = casebook("run", *chosen, "--json", "--python", faulty, cwd=folder)
     found = {it["check"]: it for it in json.loads(done.stdout)["findings"]}["silu forward"]
     assert (done.returncode, found["verdict"], found["boundary"]["first_bad"]) == (1, "reproduced", 65001)
+
+
+def test_a_fault_that_spoils_other_places_each_time_gets_a_reproducer_that_fails(casebook, surveys):
+    folder, faulty, _, _ = surveys
+    chosen = ["operator-survey", "-p", "operators=relu", "-p", "limits=2^16", "--results", "moving"]
+    done = casebook("run", *chosen, "--json", "--python", faulty, cwd=folder)
+    run = load_run(folder / json.loads(done.stdout)["run"])
+    [found] = [it for it in run.findings if it.shows_fault]
+    assert (found.check, found.verdict, found.boundary.first_bad) == ("relu forward", "reproduced", 65537)
+    script = run.folder / "faults" / "reproduce_relu_forward.py"
+    assert [subprocess.run([*shlex.split(it), script]).returncode for it in (faulty, sys.executable)] == [1, 0]
 
 
 @pytest.mark.slow
@@ -121,7 +134,8 @@ def test_the_seed_alone_chooses_the_drawn_sizes():
 def test_a_backward_pass_behind_a_faulty_forward_pass_is_not_called_clean(surveys):
     found = {it.check: it for it in surveys[3][1].findings}
     assert (found["exp backward"].verdict, found["tanh backward"].verdict) == ("inconclusive", "clean")
-    assert "where the forward pass fails" in found["exp backward"].reason
+    assert found["exp backward"].cause == "out of reach"
+    assert "behind a fault" in found["exp backward"].survey.unreached["small"]
 
 
 def test_a_reproducer_fails_on_that_stack_alone_and_is_in_the_report(surveys):

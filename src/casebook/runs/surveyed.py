@@ -44,6 +44,9 @@ class Witness(BaseModel):
     shape: list[Size] = []
     place: list[Size | None] | None = None
     short_place: list[Size | None] = []
+    repeats: tuple[Size, Size, Annotated[Size, Field(gt=0)]] | None = Field(
+        default=None, exclude_if=not_, description="Where the wrong place moves: the dim, end and step of its repeats."
+    )
     tolerance: Number = 0.0
     unwritten: bool = False
     summary: Text = ""

@@ -39,7 +39,7 @@ def reproducer_functions(operator: Operator, backward: bool, witness: Witness) -
         lines[-1:] = [*poison, f"return {work.call}"]
     body = indent("\n".join(lines), "    ")
     helpers = [_plain_source(helper) for helper in (repeated, pulled_apart, distinct) if f"{helper.__name__}(" in body]
-    context = {"work": work, "witness": witness, "body": body, "helpers": helpers, "index": _index}
+    context = {"work": work, "witness": witness, "body": body, "helpers": helpers, "places": _places(witness)}
     return TEMPLATES.get_template("survey-reproducer.py.txt").render(context)
 
 
@@ -54,8 +54,13 @@ def _plain_source(helper: object) -> str:
     return "\n\n\n".join(ast.unparse(node) for node in module.body if not isinstance(node, ast.ImportFrom))
 
 
-def _index(place: list[int | None]) -> str:
-    return "[" + ", ".join(":" if index is None else f"{index:_}" for index in place) + "]" if place else ""
+def _places(witness: Witness) -> list[str]:
+    """The subscripts that the script compares: that of the long result, and that of the short one."""
+    long, short = ([":" if it is None else f"{it:_}" for it in at or []] for at in (witness.place, witness.short_place))
+    if witness.repeats and (dim := witness.repeats[0]) < min(len(long), len(short)):
+        first, (_, stop, step) = witness.short_place[dim] or 0, witness.repeats
+        long[dim], short[dim] = f"{first:_}:{stop:_}:{step:_}", f"{first:_}:{first + 1:_}"
+    return [f"[{', '.join(indices)}]" if indices else "" for indices in (long, short)]
 
 
 def fault_of(operator: Operator, backward: bool, witness: Witness, edge: Boundary | None, stack: StackFacts) -> Fault:

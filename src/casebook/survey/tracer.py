@@ -79,9 +79,12 @@ class Tracer:
             reason += ", but the error is under twice its bound, which may still be rounding"
             return Traced(Ruling("inconclusive", reason, "too close to call"), None)
         fields = answer.notes | cell.arguments | {"failure": answer.state, "seed": self._probe.seed}
-        witness = Witness.model_validate(fields | {"summary": answer.detail, "first_axis": cell.first_axis})
-        fault = fault_of(cell.operator, cell.backward, witness, boundary, self._facts)
-        proof = prove(self._probe.stack, fault.script)
+        seen = Witness.model_validate(fields | {"summary": answer.detail, "first_axis": cell.first_axis})
+        # One place makes the plainest script. But a race spoils other places each time, so then all its repeats count.
+        for witness in [seen.model_copy(update={"repeats": None}), *[seen] * bool(seen.repeats)]:
+            fault = fault_of(cell.operator, cell.backward, witness, boundary, self._facts)
+            if has_failed(proof := prove(self._probe.stack, fault.script)):
+                break
         if not has_failed(proof):
             return Traced(
                 rule_on_unconfirmed(f"{reason}, but its reproducer did not fail ({proof.reason})", self._outcomes), None

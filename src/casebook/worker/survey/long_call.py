@@ -145,6 +145,9 @@ class _LongResult:
         said = "unwritten" if value == UNWRITTEN else f"{value:.4g}"
         summary = f"{subject} is wrong{where}: a value is {said} and should be {right:.4g}"
         for_reproducer = {"place": place, "short_place": short_place, "tolerance": tolerance}
+        _, start, by = self._repetition
+        if start <= short_row < start + by and row < start + self._steps * by:
+            for_reproducer["repeats"] = dim, start + self._steps * by, by
         return {
             **judgement("wrong result", summary, ratio),
             **for_reproducer,
