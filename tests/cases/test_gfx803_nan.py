@@ -44,7 +44,7 @@ def test_a_healthy_cpu_is_clean(run_case):
     run = run_case("gfx803-nan", "runs=10")
     assert run.status == 0
     assert run.verdicts("device") == dict.fromkeys([TORCH, TRAINING, SWEEP, EDGE], "clean")
-    assert run.finding(TRAINING)["reason"] == "0 of 10 runs failed (95% interval: 0% to 28%)"
+    assert run.finding(TRAINING)["measurements"].items() >= {"failures": 0, "runs": 10}.items()
     assert run.reproduce(1).returncode == 0
 
 
@@ -53,7 +53,8 @@ def test_a_healthy_cpu_is_clean(run_case):
 def test_training_that_fails_in_some_runs_gets_its_rate(run_case, python_with, tmp_path):
     run = run_case("gfx803-nan", "runs=6", python=python_with(FLAKY_TENSORFLOW.format(tally=str(tmp_path / "tally"))))
     assert run.status == 1
-    assert run.finding(TRAINING)["reason"] == "3 of 6 runs failed (95% interval: 19% to 81%)"
+    rate = run.finding(TRAINING)["measurements"]
+    assert (rate["failures"], rate["runs"], rate["interval"]) == (3, 6, pytest.approx([0.19, 0.81], abs=0.005))
 
 
 def test_guard_bands_catch_a_library_that_sometimes_writes_past_its_output(run_case, pretend_gpu, pretend_blas):

@@ -100,15 +100,18 @@ def test_each_fault_is_told_once_with_its_ranks_and_so_is_the_rank_that_failed(h
         dist.barrier()
     """
     done = hunt_ranks(source, "train.py", "--nproc-per-node", "2", "--out", "found", "--python", python_with(FAULTY))
-    faults = {fault["op"]: fault for fault in json.loads((tmp_path / "found/hunt.json").read_text())["faults"]}
+    found = json.loads((tmp_path / "found/hunt.json").read_text())
+    faults = {fault["op"]: fault for fault in found["faults"]}
     assert {name: (fault["ranks"], fault["location"]) for name, fault in faults.items()} == {
         "c10d.allreduce_.default": ([1], "train.py:6"),
         "aten.exp.default": ([0, 1], "train.py:9"),
         "c10d.broadcast_.default": ([0], "train.py:12"),
     }
     assert done.returncode == 1 and "4 of 20 values" in done.stdout and faults["aten.exp.default"]["proven"]
-    assert "Rank 0: a fault in aten.exp.default, c10d.broadcast_.default" in done.stdout
-    assert "Rank 1: The script failed at train.py:14: AssertionError" in done.stdout
+    first, second = found["ranks"]
+    assert [fault["op"] for fault in first["faults"]] == ["aten.exp.default", "c10d.broadcast_.default"]
+    assert second["script"]["ending"] == "failed" and "train.py:14" in second["script"]["account"]
+    assert second["script"]["account"] in done.stdout
 
 
 def test_no_rank_outlives_a_hunt_that_is_stopped(hunt_ranks, tmp_path):

@@ -80,7 +80,7 @@ def test_a_dropped_ssh_connection_is_inconclusive_and_ends_the_far_worker(projec
     worker = psutil.Process(int(hold.read_text()))
     next(child for child in psutil.Process(runner.pid).children() if child.name() == "ssh").kill()
     [finding] = json.loads(runner.communicate(timeout=60)[0])["findings"]
-    assert (finding["verdict"], "link to the stack was lost" in finding["reason"]) == ("inconclusive", True)
+    assert (finding["verdict"], finding["cause"]) == ("inconclusive", "lost link")
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, "the worker's end")
 
 

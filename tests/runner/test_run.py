@@ -11,6 +11,8 @@ import pytest
 from casebook.cases import all_cases
 from casebook.cases.parameters import STACK_PARAMETERS, declared_parameters
 from casebook.cli.run_table import print_run
+from casebook.runs.exhibits import Recorded
+from casebook.runs.outputs import read_cells
 from casebook.runs.store import load_run, load_runs
 
 
@@ -93,8 +95,9 @@ def test_a_stopped_run_keeps_its_cases_leaves_no_process_and_resumes(casebook, p
     assert list(run.cases) == ["one"]
 
     hold.unlink()
-    resumed = casebook(*arguments, "--resume", cwd=project)
-    assert "1 of 2 cases are left" in resumed.stderr
+    finished_at = run.notebook_path("one").stat().st_mtime_ns
+    casebook(*arguments, "--resume", cwd=project)
+    assert run.notebook_path("one").stat().st_mtime_ns == finished_at
     assert [list(run.cases) for run in load_runs([project / "runs"])[0]] == [["one", "two"]]
 
 
@@ -138,7 +141,8 @@ def test_a_notebook_runs_under_plain_papermill(project, quick_python):
     subprocess.run([tools / "jupytext", "--to", "ipynb", "one.py"], cwd=project / "notebooks", check=True)
     parameters = ["-p", "size", "30", "-p", "python", quick_python(EDGE=20)]
     subprocess.run([tools / "papermill", "notebooks/one.ipynb", "out.ipynb", *parameters], cwd=project, check=True)
-    assert "fails at rows = 21" in (project / "out.ipynb").read_text()
+    outputs = [output for cell in read_cells(project / "out.ipynb") for output in cell.outputs]
+    assert [it.finding.boundary.first_bad for it in outputs if isinstance(it, Recorded)] == [21]
 
 
 def test_every_notebook_can_name_its_stack():

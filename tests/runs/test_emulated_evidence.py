@@ -251,8 +251,9 @@ def test_bisect_finds_the_release_and_says_that_it_is_emulated(casebook, stand_i
     stacks = {"old": stand_in(RELEASE="7.1.1", EDGE=99), "new": stand_in()}
     tables = [f"[stacks.{name}]\npython = {json.dumps(python)}" for name, python in stacks.items()]
     (tmp_path / "stacks.toml").write_text("\n".join(tables))
-    done = casebook("bisect", "rules", cwd=tmp_path)
-    assert done.returncode == 1 and "first changes on new" in done.stdout and "Both stacks are emulated" in done.stdout
+    done = casebook("bisect", "rules", "--json", cwd=tmp_path)
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["first_changed"]) == (1, "new") and found["caveat"]
 
 
 @pytest.mark.parametrize(
