@@ -115,7 +115,7 @@ window.casebookDiagnose = (() => {
 
   // error_lines.py
   function sceneOf(text) {
-    const { reach, frames: most } = rules().scene;
+    const { reach, line: longest, frames: most } = rules().scene;
     const last = text.plain.trimEnd().split("\n").at(-1);
     const [line, quoted] = failure(text, () => false, true) ?? [last, last];
     const place = text.plain.lastIndexOf(line);
@@ -124,7 +124,7 @@ window.casebookDiagnose = (() => {
     const isFrame = (one) => search(rules().frame, one.toLowerCase()) && !search(rules().plumbing, one.toLowerCase());
     const [above, below] = [before.filter(isFrame), after.filter(isFrame)];
     const frames = above.length && !after.slice(0, 4).join("").toLowerCase().includes("most recent call first") ? above : below;
-    return [quoted, ...after.slice(0, 2), ...frames.slice(0, most)].map((one) => one.slice(0, reach)).join("\n");
+    return [line.length > longest ? quoted : line, ...after.slice(0, 2), ...frames.slice(0, most)].map((one) => one.slice(0, reach)).join("\n");
   }
 
   function failure(text, isKnown, acceptEcho) {

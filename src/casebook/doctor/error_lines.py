@@ -44,7 +44,7 @@ PLUMBING = (
     r'torch[\\/]+(?:nn[\\/]+modules[\\/]+(?:module|container)|_ops|_tensor|autograd)|importlib|contextlib|file "<'
 )
 SOURCE_LINE = r'(", line \d[^\n]*)\n(?![^\n]*File ")'  # joins a frame to its line of code
-SCENE_REACH, SCENE_FRAMES = 4000, 5  # characters on each side, and frames
+SCENE_REACH, SCENE_LINE, SCENE_FRAMES = 4000, 1000, 5  # characters on each side and in the line, and frames
 # Only a line with one of these is worth the patterns' time.
 _HINT = re.compile(
     r"error|exception|fa(?:il|tal|ult)|assert|what\(|unable|dump|sig|traceback|runner|terminat|kill|panic|f\d{4} "
@@ -73,7 +73,8 @@ def scene_of(text: Paste) -> str:
         for side in (before, after)
     )
     frames = above if above and "most recent call first" not in "".join(after[:4]).lower() else below
-    lines = [found[1] if found else line, *after[:2], *frames[:SCENE_FRAMES]]
+    # A very long line is a whole log that lost its line breaks, so only the quoted part of it counts.
+    lines = [found[1] if found and len(line) > SCENE_LINE else line, *after[:2], *frames[:SCENE_FRAMES]]
     return "\n".join(it[:SCENE_REACH] for it in lines)
 
 

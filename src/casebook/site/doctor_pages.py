@@ -12,6 +12,8 @@ from casebook.products import product_table
 from casebook.site.renderer import escape_markdown
 from casebook.worker.machine import INTEGRATED
 
+_SHARED_BY = 20  # a step that suits this many entries is printed once, at the end
+
 
 def error_index(cases: list[Case]) -> str:
     titles = {case.name: case.title for case in cases}
@@ -21,6 +23,7 @@ def error_index(cases: list[Case]) -> str:
         "The most basic come first, so if you have several, start with the one nearest the top. "
         "In a fix, GFX stands for [your GPU's target](/book/guide/gpus.md), "
         "and a word such as PACKAGE for the one in your log. "
+        "If a fix does not help, try the steps under [Any other error](#any-other-error). "
         "The fixes come from the linked threads and documents, and have not been rerun on AMD hardware.",
     ]
     if silent := [case for case in cases if case.silent]:
@@ -112,6 +115,7 @@ def _steps(entry: KnownError) -> str:
     """The advice for particular programs, cards and systems, folded where there is much."""
     steps = [step for step in all_advice() if entry.id in step.errors and step.text]
     steps = [step for step in steps if "worked-before" not in step.when or entry.id == "worked-before"]
+    steps = [step for step in steps if len(step.errors) < _SHARED_BY or entry.id in (UNKNOWN.id, "worked-before")]
     items = "\n".join(
         f"- {_prose(re.sub(SLOT, lambda slot: slot[1].upper(), step.text))}"
         + (f" ({_link(step.source)})" if step.source else "")

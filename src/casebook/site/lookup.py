@@ -73,7 +73,7 @@ def errors_script(cases: list[Case]) -> str:
         "frame": error_lines.FRAME,
         "sourceLine": error_lines.SOURCE_LINE,
         "plumbing": error_lines.PLUMBING,
-        "scene": {"reach": error_lines.SCENE_REACH, "frames": error_lines.SCENE_FRAMES},
+        "scene": {"reach": error_lines.SCENE_REACH, "line": error_lines.SCENE_LINE, "frames": error_lines.SCENE_FRAMES},
         "slot": advice.SLOT,
         "mostSteps": advice.MOST_STEPS,
         "advice": [asdict(step) for step in advice.all_advice()],
