@@ -107,6 +107,7 @@ def test_a_fault_that_spoils_other_places_each_time_gets_a_reproducer_that_fails
     run = load_run(folder / json.loads(done.stdout)["run"])
     [found] = [it for it in run.findings if it.shows_fault]
     assert (found.check, found.verdict, found.boundary.first_bad) == ("relu forward", "reproduced", 65537)
+    assert found.survey.fault.witness.repeats
     script = run.folder / "faults" / "reproduce_relu_forward.py"
     assert [subprocess.run([*shlex.split(it), script]).returncode for it in (faulty, sys.executable)] == [1, 0]
 

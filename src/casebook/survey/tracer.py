@@ -81,7 +81,8 @@ class Tracer:
         fields = answer.notes | cell.arguments | {"failure": answer.state, "seed": self._probe.seed}
         seen = Witness.model_validate(fields | {"summary": answer.detail, "first_axis": cell.first_axis})
         # One place makes the plainest script. But a race spoils other places each time, so then all its repeats count.
-        for witness in [seen.model_copy(update={"repeats": None}), *[seen] * bool(seen.repeats)]:
+        at_one_place = [] if seen.repeats and self._has_moved() else [seen.model_copy(update={"repeats": None})]
+        for witness in at_one_place + [seen] * bool(seen.repeats):
             fault = fault_of(cell.operator, cell.backward, witness, boundary, self._facts)
             if has_failed(proof := prove(self._probe.stack, fault.script)):
                 break
@@ -93,6 +94,11 @@ class Tracer:
             return Traced(ruling, None)
         stored = {"cell": self._cell.name, "script": code_digest(fault.functions), "proof": proof.reason[:600]}
         return Traced(ruling, SurveyFault(witness=witness, operators=self._operators(), **stored))
+
+    def _has_moved(self) -> bool:
+        """Whether one call has been wrong first at different places in different tries."""
+        places = {(cell.length, repr(answer.notes.get("place"))) for cell, answer in self._failures}
+        return len(places) > len({length for length, _ in places})
 
     @property
     def _outcomes(self) -> list[Outcome]:
