@@ -210,4 +210,4 @@ case.reproducer(blur, {"head": head, **shape})
 #
 # - On gfx11, AOTriton's fused attention does not support head sizes over 256, and a VAE often has one.
 # - Some builds of torch send such heads to it anyway, and the picture is corrupt.
-# - Update torch, or run the VAE with the plain (MATH) back end.
+# - Run the VAE with the plain (MATH) back end, or use a torch with the fix. We do not know which release first has it.

@@ -165,8 +165,8 @@ case.try_workarounds(recolour, ways, f"Workarounds, for a batch of {pixels:,}.",
 # ## Confirm it on your card
 #
 # This script needs only torch, and a few megabytes of memory. It tries a batch on each side of the edge, and exits
-# with 1 if a value is wrong. It should fail on ROCm 7.2 or older. On a later release it should pass, which says nothing
-# of this fault.
+# with 1 if a value is wrong. From AMD's source we expect it to fail on ROCm 7.2 or older, and to pass on a later
+# release. Only the releases named below were tried, on the emulator.
 
 # %% tags=["hide-input"]
 case.reproducer(recolour, *({**settings, "batch": n} for n in (last_good, max(pixels, GRID_DEPTH + 1))))
@@ -176,4 +176,5 @@ case.reproducer(recolour, *({**settings, "batch": n} for n in (last_good, max(pi
 #
 # - On the emulator, hipBLASLt lays a batch along the grid's z, where gfx12 can tell only 65,536 workgroups apart.
 # - The products after those are never computed, in fp32, fp16 or bf16.
-# - Multiply the batch in chunks, or use a release after ROCm 7.2. No card has confirmed this fault yet.
+# - Multiply the batch in chunks. A release after ROCm 7.2 should be right, but is untested.
+# - No card has confirmed this fault yet.

@@ -271,4 +271,4 @@ case.reproducer(through_im2col, {"seed": seed})
 #
 # - MIOpen's im2col kernel took an offset as `unsigned long`, which has only 32 bits on Windows.
 # - The kernel then misreads the picture's size and the window's, and the convolution is nonsense.
-# - Upgrade, or keep MIOpen away from its GEMM solvers.
+# - Keep MIOpen away from its GEMM solvers, or use a build with the fix. We do not know which release first has it.

@@ -92,6 +92,8 @@ texts = {
 case.table([{"on": where, "it wrote": it.get("text") or it} for where, it in texts.items()], "One prompt, twice.")
 
 # %% [markdown]
+# In a run on the emulator, "the card" is the emulated one.
+#
 # So small a model writes fluently, and makes its facts up. The two texts may also part after a while on a healthy card.
 # Where two tokens are almost equally likely, the last bit of a sum decides, and all that follows is different.
 #

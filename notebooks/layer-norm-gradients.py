@@ -188,4 +188,4 @@ case.reproducer(gradients, {"rows": rows, **shape})
 #
 # - In torch 2.12, LayerNorm's backward kernel assumes waves of 64 threads. A Radeon's have 32.
 # - From 128 rows on, half of the weight and bias gradients are wrong, so a small test misses it.
-# - Update torch, or apply the weight and bias outside the layer.
+# - Use a torch with the fix, which 2.12.1 lacks, or apply the weight and bias outside the layer.

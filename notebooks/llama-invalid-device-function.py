@@ -146,7 +146,8 @@ case.diagram(
 #
 # Prefer your own target to a generic one. On a Radeon 860M, a generic build once gave only question marks.
 #
-# This script tests the `llama-bench` on your PATH.
+# This script tests the `llama-bench` on your PATH. Its build decides the result, and the release of ROCm does not. The
+# failure that is named below is that of Ubuntu 26.04's package.
 
 # %% tags=["hide-input"]
 case.reproducer(first_token, {"folder": ""})

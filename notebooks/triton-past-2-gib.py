@@ -186,6 +186,6 @@ case.reproducer(read_table, {"rows": 64}, {"rows": rows})
 # %% [markdown]
 # ## Summary
 #
-# - With buffer operations on, Triton 3.4 and 3.5 may read a tensor of more than 2 GiB with a load that reaches only 2.
+# - With buffer operations on, Triton 3.4 and 3.5 may read a larger tensor with a load that reaches only 2 GiB.
 # - The card gives zero for the rest, with no error.
 # - Set `AMDGCN_USE_BUFFER_OPS=0`, use 64-bit offsets, or install Triton 3.6 or newer.
