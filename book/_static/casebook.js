@@ -192,7 +192,7 @@
     measured: "measured in a run",
     reported: "reported upstream",
     emulated: "emulated; no card has run this pair",
-    inferred: "inferred from the case's known scope; no card has run this pair",
+    inferred: "inferred from other cards or releases; no card has run this pair",
   };
 
   function pickedCase([one, standing, basis, emulated]) {
@@ -258,6 +258,9 @@
     showAll();
     form.hidden = false;
   }
+
+  // A word of code, such as a flag, stays in one piece if it is short enough for any column.
+  document.querySelectorAll("code span.pre").forEach((word) => word.classList.toggle("short", word.textContent.length <= 26));
 
   // Whatever is wider than the screen says so.
   const overflow = new ResizeObserver((boxes) => boxes.forEach(({ target }) => target.classList.toggle("overflows", target.scrollWidth > target.clientWidth + 4)));
