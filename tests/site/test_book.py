@@ -110,6 +110,7 @@ def test_a_chapter_links_a_term_once_and_its_download_says_what_it_needs(built):
         ("A stack frame, a stack trace, a stack", "A stack frame, a stack trace, a [stack]"),
         ("gfx1201, then gfx1201", "gfx1201 (e.g. RX 9070 XT), then gfx1201"),
         ("An R9700 (gfx1201), and gfx1201", "An R9700 (gfx1201), and gfx1201"),
+        ("gfx900, gfx906, gfx908, gfx90a, gfx942", "gfx900, gfx906, gfx908, gfx90a, gfx942"),
         ("gfx12, gfx9999, gfx1030gfx1100", "gfx12 (e.g. RX 9070 XT), gfx9999, gfx1030gfx1100"),
     ],
 )

@@ -219,6 +219,22 @@ def test_a_cards_page_says_what_each_fault_rests_on(site):
     assert "Evidence: Emulated." in race.text
 
 
+def test_a_cards_page_links_the_passes_that_results_shows(site):
+    results, card = (
+        BeautifulSoup((site / f"{name}.html").read_text(), "html.parser") for name in ("book/results", "cards/gfx1201")
+    )
+    for case in ("gfx803-nan", "fp16-conv-sum"):
+        [mark] = results.select(f".emulated td[data-arch=gfx1201] a.clean[href$='#{case}']")
+        assert card.select(f"#not-known ~ ul a[href='{mark['href']}']")
+
+
+def test_a_filter_by_release_keeps_the_marks_that_a_package_decides(page):
+    page.goto("book/results.html")
+    page.select_option("[name=rocm]", "7.1.1")
+    marks = page.locator("table.emulated td a:visible")
+    assert set(marks.evaluate_all("all => all.map(one => one.dataset.rocm ?? 'any')")) == {"7.1.1", "any"}
+
+
 def test_a_search_over_releases_is_in_the_results_and_beside_its_script(site):
     results, chapter = (
         BeautifulSoup((site / f"{name}.html").read_text(), "html.parser")

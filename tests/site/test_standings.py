@@ -60,6 +60,30 @@ def test_a_reproducer_is_expected_to_fail_where_the_fault_is_known(evidence):
     assert "gfx1201" in archs and "7.2.4" in fails and passes.startswith("10.0.0")
 
 
+def test_a_packages_fault_is_not_expected_from_a_release_of_rocm(evidence):
+    for name in ("triton-four-stages", "layer-norm-gradients", "tensorflow-gfx-list"):
+        assert evidence.standings.expected(evidence.cases[name]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "kinds"),
+    [
+        ("mmap-weights", "gfx1100", ["reported"]),
+        ("triton-false-branch", "gfx942", ["emulated"]),
+        ("first-convolution", "gfx1030", ["reported", "inferred"]),
+        ("attention-head-512", "gfx1101", ["inferred"]),
+    ],
+)
+def test_evidence_that_names_no_release_still_counts_for_its_card(evidence, name, arch, kinds):
+    assert [words.split()[0] for words in evidence.standings.bases(evidence.cases[name], arch)] == kinds
+
+
+def test_neighbouring_periods_of_a_card_differ(evidence):
+    periods = evidence.standings.periods("gfx1010")
+    assert [len(affecting) for _, affecting, _ in periods[:4]] == [0, 2, 1, 0]
+    assert (periods[1][0], periods[1][2]) == (["7.2.4"], 0)
+
+
 @pytest.mark.parametrize("address", ["", "https://example.org/book"])
 def test_a_downloaded_notebook_has_its_answer_and_no_link_into_the_void(evidence, address):
     for name, case in evidence.cases.items():

@@ -13,6 +13,7 @@ from casebook.products import product_table
 
 _PAGE = "book/glossary.html"
 _TARGET = re.compile(r"(?<![\w-])gfx\d{2}[0-9a-f]{0,2}(?![\w:+'’&-])")
+_LONGEST_LIST_WITH_CARDS = 4  # of gfx codes. A longer one would drown in the cards' names
 _NOT_PROSE = "a, code, pre, h1, h2, h3, h4, h5, h6, summary, script, label, form, small, span.evidence, span.verdict"
 
 
@@ -62,7 +63,9 @@ def _explained_text(text: str, unlinked: list[Term], named: set[str]) -> str:
             link = f'href="../{_PAGE}#{term.anchor}" title="{escape(term.meaning)}"'
             changes[use.span()] = f'<a class="term" {link}>{use[0]}</a>'
             unlinked.remove(term)
-    for code in _TARGET.finditer(text):
+    codes = list(_TARGET.finditer(text))
+    named.update(code[0] for code in codes if len(codes) > _LONGEST_LIST_WITH_CARDS)
+    for code in codes:
         if cards := cards_of(code[0]):
             shown = changes.get(code.span(), f'<abbr title="{escape(", ".join(cards))}">{code[0]}</abbr>')
             in_brackets = text[: code.start()].endswith("(") or text[code.end() :].startswith(" (")

@@ -34,7 +34,7 @@ _BASES = {
     "measured": "measured on a card",
     "reported": "reported upstream",
     "emulated": "emulated",
-    "inferred": "inferred from the case's scope",
+    "inferred": "inferred from other cards or releases",
 }
 _BOUNDS = {"<": "before {}", "<=": "up to {}", ">": "after {}", ">=": "from {}", "==": "{}", "!=": "except {}"}
 
@@ -76,16 +76,26 @@ class Standings:
     def bases(self, case: Case, arch: str) -> list[str]:
         """The kinds of evidence that say that this card is affected, the strongest first."""
         found = {it.basis for it in self.answers[case.name, arch].values() if it.heading == "affected"}
-        return [words for basis, words in _BASES.items() if basis in found]
+        # A run or a report that names no release of ROCm is in none of the answers.
+        found |= {it.basis for it in self._observations.get((case.name, arch), []) if it.reproduced}
+        found |= {"reported" for it in case.reports if (it.arch, it.verdict) == (arch, "reproduced")}
+        return [words for basis, words in _BASES.items() if basis in (found or {"inferred"})]
 
     def searched(self, case: Case) -> str:
         """What searches over releases found of this case, in words. Empty if there was none."""
         return measured_fix(it for (name, _), found in self._observations.items() if name == case.name for it in found)
 
-    def periods(self, arch: str) -> list[tuple[list[str], dict[str, list[Case]]]]:
-        """The runs of releases that have the same answers, newest first, each with its faults by heading."""
+    def periods(self, arch: str) -> list[tuple[list[str], list[Case], int]]:
+        """Runs of releases that are alike, newest first: the faults known to affect them, and how many are open."""
+        seen = self.faults_of(arch)
+
+        def summary(rocm: str) -> tuple[list[Case], int]:
+            faults = self.by_heading(arch, rocm)
+            settled = faults["affected"] + faults["fixed"] + faults["not affected"]
+            return faults["affected"], sum(case not in settled for case in seen)
+
         stable = [rocm for rocm in self.releases if str(release_of(rocm)) == rocm]
-        return [(list(run)[::-1], faults) for faults, run in groupby(stable, lambda rocm: self.by_heading(arch, rocm))]
+        return [(list(run)[::-1], *alike) for alike, run in groupby(stable, summary)]
 
     def by_heading(self, arch: str, rocm: str) -> dict[str, list[Case]]:
         return {
@@ -105,6 +115,8 @@ class Standings:
 
     def expected(self, case: Case) -> list[tuple[list[str], str, str]]:
         """Where a reproducer should fail: cards that are alike, with their faulty and their fixed releases."""
+        if case.scope.packages:  # their releases decide, whichever ROCm a report happened to have
+            return []
         alike: dict[tuple[str, str], list[str]] = {}
         for arch in product_table().targets:
             if fails := self.spans(case, arch, "affected"):
@@ -126,8 +138,8 @@ def conditions_of(case: Case) -> str:
     conditions = [f"Only on {scope.system}."] * bool(scope.system)
     for name, versions in scope.packages.items():
         bounds = sorted(SpecifierSet(versions), key=lambda bound: release_order(bound.version))
-        words = " and ".join(_BOUNDS.get(bound.operator, "{}").format(bound.version) for bound in bounds)
-        conditions.append(f"It is in {name} {words}.")
+        words = ", ".join(_BOUNDS.get(bound.operator, "{}").format(bound.version) for bound in bounds)
+        conditions.append(f"The fault is in {name} {words}.")
     return " ".join(conditions + [f"It depends on {scope.also}."] * bool(scope.also))
 
 
