@@ -79,9 +79,9 @@ def test_a_pasted_error_has_its_fix_after_one_click(page):
 def test_a_log_pasted_into_search_keeps_its_lines(page):
     page.goto("search.html")
     page.locator("input[name=q]:visible").click()
-    page.keyboard.insert_text("amdgpu.ids: No such file or directory\nKeyError: 'flour'")
+    page.keyboard.insert_text("amdgpu.ids: No such file or directory\nSegmentation fault (core dumped)")
     page.keyboard.press("Enter")
-    expect(page.locator(".matches .answer").first).to_have_attribute("data-id", "unknown-error")
+    expect(page.locator(".matches .answer").first).to_have_attribute("data-id", "native-crash")
 
 
 def test_a_few_words_find_their_case_entry_or_card(browser, address):
@@ -106,7 +106,7 @@ def test_a_few_words_find_their_case_entry_or_card(browser, address):
 
 def test_the_front_page_knows_every_message_and_no_other(page):
     page.goto("book/index.html")
-    for entry in entries(all_cases()):
+    for entry in (it for it in entries(all_cases()) if not it.line_shows):  # those have no fixed words
         page.fill("#pasted-error", "> 12:00:01 " + " and\n".join([entry.strings[0], *entry.also]) + " (more)")
         expect(page.locator(f".matches a[href$='#error-{entry.id}']")).to_be_visible()
     page.fill("#pasted-error", "<img src=x onerror=alert(1)> the printer is on fire")
@@ -114,11 +114,11 @@ def test_the_front_page_knows_every_message_and_no_other(page):
 
 
 def test_an_unknown_error_comes_before_noise_and_never_enters_the_address(page):
-    paste = "amdgpu.ids: No such file or directory\nRuntimeError: HIP error: private words"
+    paste = "amdgpu.ids: No such file or directory\nError: private words"
     page.goto("book/index.html")
     page.fill("#pasted-error", paste)
     expect(page.locator(".matches .quoted")).to_have_text(paste.splitlines()[::-1])
-    expect(page.locator(".matches .answer").first).to_contain_text("ask there")
+    expect(page.locator(".matches .answer").first).to_have_attribute("data-id", "unknown-error")
     page.fill("#pasted-error", "private words")
     page.get_by_role("button", name="Search the book").click()
     page.wait_for_url("**/search.html")
