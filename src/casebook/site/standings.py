@@ -28,7 +28,7 @@ HEADINGS = {
     "fixed": "✓ Fixed",
     "not affected": "✓ Not seen on your GPU",
     "right when emulated": "✓ Right on the emulator, but untested on a card",
-    "untested": "– Nobody has tested this pair",
+    "untested": "– Not known: no card has tested this pair",
 }
 _BASES = {
     "measured": "measured on a card",
