@@ -260,7 +260,7 @@
   }
 
   // A word of code, such as a flag, stays in one piece if it is short enough for any column.
-  document.querySelectorAll("code span.pre").forEach((word) => word.classList.toggle("short", word.textContent.length <= 26));
+  document.querySelectorAll("code span.pre, code:not(:has(*))").forEach((word) => word.classList.toggle("short", word.textContent.length <= 30));
 
   // Whatever is wider than the screen says so.
   const overflow = new ResizeObserver((boxes) => boxes.forEach(({ target }) => target.classList.toggle("overflows", target.scrollWidth > target.clientWidth + 4)));

@@ -228,6 +228,12 @@ def test_a_cards_page_links_the_passes_that_results_shows(site):
         assert card.select(f"#not-known ~ ul a[href='{mark['href']}']")
 
 
+def test_no_heading_of_a_runs_outputs_stands_empty(site):
+    paths = list(site.glob("stacks/*--bmm-large-batch.html"))
+    pages = [BeautifulSoup(path.read_text(), "html.parser") for path in paths]
+    assert pages and [it.text for page in pages for it in page.select("article h2:last-child")] == []
+
+
 def test_a_filter_by_release_keeps_the_marks_that_a_package_decides(page):
     page.goto("book/results.html")
     page.select_option("[name=rocm]", "7.1.1")
