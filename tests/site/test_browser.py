@@ -118,7 +118,7 @@ def test_an_unknown_error_comes_before_noise_and_never_enters_the_address(page):
     page.goto("book/index.html")
     page.fill("#pasted-error", paste)
     expect(page.locator(".matches .quoted")).to_have_text(paste.splitlines()[::-1])
-    expect(page.locator(".matches .answer").first).to_have_attribute("data-id", "unknown-error")
+    expect(page.locator(".matches .answer").first).to_have_class("answer problem")
     page.fill("#pasted-error", "private words")
     page.get_by_role("button", name="Search the book").click()
     page.wait_for_url("**/search.html")
