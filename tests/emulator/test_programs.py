@@ -8,6 +8,7 @@ import signal
 import struct
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import msgpack
@@ -273,6 +274,24 @@ sys.argv[2:] and monitor.rsmi_dev_temp_metric_get(0, 0, 0, ctypes.byref(place))
     real = find_build(None, CARDS["gfx1100"]).folders[0] / name
     done = emulate(sys.executable, "-c", code, real if brought else name, "temperature")
     assert done.returncode == 2 and "lacks rsmi_dev_temp_metric_get" in done.stderr
+
+
+def test_a_program_may_register_a_profiler_but_not_start_it(emulate, tmp_path):
+    """XLA registers one as it starts, whether or not it will profile."""
+    calls = "int rocprofiler_force_configure(void *tool){0} int rocprofiler_start_context(long context){0}"
+    main = (
+        "int main(int n, char **_) { return n > 1 ? !rocprofiler_start_context(0) : rocprofiler_force_configure(0); }"
+    )
+    library, program = tmp_path / "librocprofiler-sdk.so.1", tmp_path / "program"
+    build = partial(subprocess.run, check=True, text=True)
+    build(
+        ["gcc", "-shared", f"-Wl,-soname,{library.name}", "-o", library, "-xc", "-"], input=calls.format("{return 9;}")
+    )
+    build(["gcc", "-o", program, "-xc", "-", "-xnone", library], input=calls.format(";") + main)
+    library.unlink()
+    assert emulate(program).returncode == 0
+    done = emulate(program, "profile")
+    assert done.returncode == 2 and "rocprofiler_start_context" in done.stderr
 
 
 @pytest.mark.parametrize(("use", "status"), [("", 7), ("blas.rocblas_initialize()", 2)], ids=["unused", "used"])

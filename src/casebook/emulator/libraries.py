@@ -21,7 +21,7 @@ from casebook.emulator.process import Asker
 
 # Profilers and monitors, which programs link and seldom call, with how their functions' names start.
 _TOOLS = {
-    "librocprofiler-sdk": "rocprofiler_",
+    stand_in.PROFILER: "rocprofiler_",
     "libroctracer64": "roctracer_",
     stand_in.MONITOR: "rsmi_",
     "libamd_smi": "amdsmi_",

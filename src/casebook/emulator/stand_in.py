@@ -16,6 +16,8 @@ from casebook.emulator.code_object import section_of
 
 REAL = "real-"  # a stand-in asks the loader for this and its own name, to get the library that it stands for
 MONITOR = "librocm_smi64"
+PROFILER = "librocprofiler-sdk"
+_ANSWERS = {MONITOR: "hip/monitor.h", PROFILER: "hip/profiler.h"}  # the few calls of each that are not lacking
 _AN_ERROR = 0x1000  # HSA_STATUS_ERROR. In the other libraries too, only 0 is success
 # Calls that do just what another does here. A name that ends in _spt or WithFlags needs no row.
 _SAME = {
@@ -84,9 +86,10 @@ def hip_version(real: Path, soname: str) -> int:
 
 
 def lacking(soname: str, versions: dict[str, list[str]]) -> Path:
-    """A library that a program may link, but whose calls are lacking, apart from those in monitor.h."""
-    known = re.findall(r"^rsmi_status_t (\w+)", _sources(), re.M) if soname.startswith(MONITOR) else []
-    lines = ['#include "hip/monitor.h"'] if known else []
+    """A library that a program may link, but whose calls are lacking, apart from those in _ANSWERS."""
+    header = _ANSWERS.get(soname.partition(".so")[0])
+    known = re.findall(r"^\w+ (\w+)\(", (toolchain.SOURCES / header).read_text(), re.M) if header else []
+    lines = [f'#include "{header}"'] if header else []
     lines += [
         f'LACKING({number}, "{name}", (tell_of_lack("{name} in {soname}"), {_AN_ERROR}))'
         for number, name in enumerate(name for names in versions.values() for name in names)

@@ -19,7 +19,11 @@ rsmi_status_t rsmi_num_monitor_devices(uint32_t *count) { return answer(count, 1
 // The bus lies in bits 8 to 15. It is that of PCI_ADDRESS in device.h.
 rsmi_status_t rsmi_dev_pci_id_get(uint32_t device, uint64_t *id) { return answer(id, uint64_t{3} << 8, device); }
 
+// The card is linked to no other, which the driver shows as hive 0.
+rsmi_status_t rsmi_dev_xgmi_hive_id_get(uint32_t device, uint64_t *id) { return answer(id, uint64_t{0}, device); }
+
 // A card with no table of metrics answers so.
+rsmi_status_t rsmi_dev_gpu_metrics_info_get(uint32_t, void *) { return RSMI_NOT_SUPPORTED; }
 rsmi_status_t rsmi_dev_metrics_xcd_counter_get(uint32_t, uint16_t *) { return RSMI_NOT_SUPPORTED; }
 
 rsmi_status_t rsmi_status_string(rsmi_status_t status, const char **text) {
