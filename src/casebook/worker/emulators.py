@@ -22,9 +22,6 @@ SOLVER_VARIABLE = "MIOPEN_DEBUG_FIND_ONLY_SOLVER"
 # Between two libraries' names, where the emulator's build lacks the one that a card would use.
 IN_PLACE_OF = " in place of "
 
-if "CASEBOOK_EMULATOR" in os.environ:
-    importlib.import_module("casebook_emulator")  # it must fail, rather than let the emulator pass for a card
-
 
 class Launch(TypedDict, total=False):
     """The launches of one kernel with one shape. Where launches are only listed, it has the first three keys."""
@@ -69,3 +66,8 @@ def under_rocjitsu() -> bool:
     with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as mapped:
         libraries.append(mapped.read())
     return any(map(_ROCJITSU_LIBRARY.search, libraries)) or any(map(os.environ.get, _ROCJITSU_VARIABLES))
+
+
+# Last, since the emulator imports this module.
+if "CASEBOOK_EMULATOR" in os.environ:
+    importlib.import_module("casebook_emulator")  # it must fail, rather than let the emulator pass for a card
