@@ -62,6 +62,23 @@ def test_a_library_with_no_kernels_for_the_card_is_a_gap_and_no_crash(emulated, 
     assert "Unsupported: the emulator lacks kernels for gfx1201" in emulated(code, rocm=str(tmp_path)).stderr
 
 
+def die(after_a_lack):
+    import os
+
+    import casebook_emulator
+
+    if after_a_lack:
+        casebook_emulator.activity.lacks("a library's kernels")
+    os.abort()
+
+
+def test_a_worker_that_dies_of_what_the_emulator_lacks_has_not_crashed(stack_of):
+    with stack_of("gfx1201") as stack:
+        lacking, crashed = (stack.probe(die, after_a_lack=it) for it in (True, False))
+    assert (lacking.status, lacking.activity.lacks) == ("unsupported", ["a library's kernels"])
+    assert (crashed.status, crashed.activity.lacks) == ("crashed", [])
+
+
 def test_only_an_emulated_stack_has_a_twin():
     assert with_target(python_command("gfx1201", "7.1.1"), "gfx1100") == python_command("gfx1100", "7.1.1")
     assert with_target(python_command("gfx1100", "5.5.1"), "gfx1201") is None

@@ -25,6 +25,9 @@ class Emulator(TorchDispatchMode):
     def _should_skip_dynamo(cls):
         return False
 
+    def new_lacks(self):
+        return []
+
     def take_activity(self):
         done, self.done = self.done, nothing()
         return done

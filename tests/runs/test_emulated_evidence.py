@@ -35,6 +35,9 @@ class Emulator:
              "origin": "Debian", "libraries": {"rocBLAS": os.environ.get("RELEASE", "7.2.4") + "-1"}}
     done, has_bridge = {}, False
 
+    def new_lacks(self):
+        return []
+
     def take_activity(self):
         done, self.done = self.done, {}
         return {"on_amd": {}, "on_cpu": {}, "kernels": [], "lacks": [], **done}

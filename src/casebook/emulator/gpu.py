@@ -46,7 +46,11 @@ class EmulatedGpu:
         launches, self._launches = self._launches, []
         if self.activity.listed is None and ("runtime" in vars(self) or ask("has_runtime")):
             launches += self.runtime.take_launches()
-        return {**self.activity.take(), "kernels": launches, "lacks": ask("new_lacks")}
+        return {**self.activity.take(), "kernels": launches, "lacks": self.new_lacks()}
+
+    def new_lacks(self) -> list[str]:
+        """What this process or its children have lacked since it last asked."""
+        return ask("new_lacks")
 
     @cached_property
     def runtime(self) -> Runtime:

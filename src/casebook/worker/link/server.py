@@ -49,12 +49,12 @@ def serve(requests: int, replies: int) -> None:
                 planted = True
             value = _call(request["probe"])
             activity = take_activity()
-            wire.send(replies, _with_activity(_reply_with(value), activity))
+            wire.send(replies, with_activity(_reply_with(value), activity))
         except BaseException as error:
-            wire.send(replies, _with_activity(_failure(error), activity or take_activity()))
+            wire.send(replies, with_activity(_failure(error), activity or take_activity()))
 
 
-def _with_activity(reply: Reply, activity: ActivityReport | None) -> Reply:
+def with_activity(reply: Reply, activity: ActivityReport | None) -> Reply:
     """Add the emulator's activity to a reply. Work that the emulator could not do has no value."""
     if activity and activity["lacks"]:
         reply = {"status": "unsupported", "detail": f"the emulator lacks {', '.join(activity['lacks'])}"}

@@ -197,8 +197,9 @@ class _Supervisor:
         kills_before = _out_of_memory_kills()
         worker.send(request)
         outcome = self._await(worker, request["timeout"]) or _death(worker.wait(10), kills_before)
-        if emulators.own_emulator():
-            outcome.setdefault("activity", {})  # a worker that died has told of none
+        if emulators.own_emulator() and "activity" not in outcome:
+            # A worker that died has told of nothing, but the emulator knows what it lacked.
+            outcome = server.with_activity(outcome, {"lacks": emulators.own_emulator().new_lacks()})
         outcome["detail"] = privacy.without_names(outcome["detail"])
         outcome["stderr"] = privacy.without_names(worker.new_output())
         if request["fresh"] or outcome["status"] != "ok":
