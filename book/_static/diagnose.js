@@ -102,7 +102,12 @@ window.casebookDiagnose = (() => {
     word(slot) {
       if (slot === "part") return rules().circumstances[this.part()]?.label ?? "";
       const seen = this.sighting(slot);
-      return seen ? this.scene().plain.slice(...seen.indices[1]) : "";
+      return seen ? (rules().circumstances[slot].near ? this.scene() : this.text).plain.slice(...seen.indices[1]) : "";
+    }
+
+    knows(kind) {
+      const isTold = this.context.names.some((name) => rules().circumstances[name].kind === "layer");
+      return this.hold([rules().answers[kind].join("|")]) || (kind === "program" && (isTold || this.hold(["tool-output"])));
     }
   }
 
@@ -259,7 +264,7 @@ window.casebookDiagnose = (() => {
   // advice.py
   function adviceFor(entry, shown) {
     const suited = rules().advice.filter((step) => step.errors.includes(entry.sharpened_by || entry.id) && shown.hold(step.when));
-    return suited.filter((step) => [...(step.cause + step.text).matchAll(new RegExp(rules().slot, "g"))].every((slot) => shown.word(slot[1])));
+    return suited.filter((step) => [...(step.likely + step.cause + step.text).matchAll(new RegExp(rules().slot, "g"))].every((slot) => shown.word(slot[1])));
   }
 
   function fitted(entry, shown) {
@@ -272,7 +277,10 @@ window.casebookDiagnose = (() => {
     let fix = [...first.map((step) => filled(step.text)), ...own, ...later.map((step) => filled(step.text))].join("\n");
     if (/\bGFX\b/.test(fix)) fix = shown.target ? fix.replace(/\bGFX\b/g, shown.target) : `${fix}\n${rules().targetUnknown}`;
     const more = [...new Set([...first, ...later].map((step) => step.source))].filter((source) => source && source !== entry.source);
-    const meaning = [entry.meaning, ...advice.filter((step) => step.cause).map((step) => filled(step.cause))].join(" ");
+    const likely = advice.find((step) => step.likely)?.likely;
+    const lead = likely ? `${entry.meaning.split(new RegExp(rules().sentenceEnd))[0]} ${filled(likely)}` : entry.meaning;
+    const causes = advice.filter((step) => step.cause).map((step) => filled(step.cause));
+    const meaning = [lead, ...causes].join(" ").replace(/\bGFX\b/g, shown.target ?? "this GPU");
     return { symptoms: [], ...entry, meaning, fix, more, cases: [...entry.cases, ...advice.map((step) => step.case).filter(Boolean)] };
   }
 
@@ -281,7 +289,7 @@ window.casebookDiagnose = (() => {
     let [best, most] = [null, 0];
     for (const [about, text] of Object.entries(rules().questions)) {
       const answers = rules().answers[about];
-      if (about === "gpu" ? shown.target : shown.hold([answers.join("|")])) continue;
+      if (about === "gpu" ? shown.target : shown.knows(about)) continue;
       const needsTarget = about === "gpu" && fitted(entry, shown).fix.includes(rules().targetUnknown);
       const advice = answers.map((answer) => [answer, JSON.stringify(adviceFor(entry, shown.supposing(answer)))]);
       const changed = advice.filter(([, steps]) => needsTarget || steps !== usual);

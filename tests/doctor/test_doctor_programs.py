@@ -50,7 +50,12 @@ def test_the_data_names_only_what_exists():
     conditions = [name for holder in (*all_advice(), *definitions().values()) for name in holder.when]
     conditions += [name for entry in index for names in (*entry.shown_by, entry.unless) for name in names]
     conditions += [entry.line_shows for entry in index if entry.line_shows]
-    conditions += [name for step in all_advice() for name in re.findall(SLOT, step.cause + step.text) if name != "part"]
+    conditions += [
+        name
+        for step in all_advice()
+        for name in re.findall(SLOT, step.likely + step.cause + step.text)
+        if name != "part"
+    ]
     assert {name.lstrip("!") for condition in conditions for name in condition.split("|")} <= set(definitions())
     assert {name for step in all_advice() for name in step.errors} <= {entry.id for entry in index} | of_machines
     assert {step.case for step in all_advice() if step.case} <= {case.name for case in CASES}

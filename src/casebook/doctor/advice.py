@@ -12,6 +12,7 @@ from casebook.products import product_table
 
 TARGET_UNKNOWN = "GFX stands for your GPU's target, such as gfx1100."
 SLOT = r"\{([a-z-]+)\}"
+SENTENCE_END = r"(?<=\.) "
 MOST_STEPS = 5
 QUESTIONS = {
     "program": "Which program printed this?",
@@ -26,6 +27,7 @@ class Advice:
 
     errors: list[str]
     when: list[str] = field(default_factory=list)
+    likely: str = ""
     cause: str = ""
     text: str = ""
     instead: bool = False
@@ -66,13 +68,16 @@ def fitted(entry: IndexEntry, shown: Circumstances) -> IndexEntry:
         fix = re.sub(r"\bGFX\b", shown.target, fix) if shown.target else f"{fix}\n{TARGET_UNKNOWN}"
     more = [step.source for step in first + later if step.source and step.source != entry.source]
     cases = [*entry.cases, *(step.case for step in advice if step.case)]
-    meaning = " ".join([entry.meaning, *(filled(step.cause) for step in advice if step.cause)])
+    likely = next((filled(step.likely) for step in advice if step.likely), None)
+    meaning = f"{re.split(SENTENCE_END, entry.meaning)[0]} {likely}" if likely else entry.meaning
+    meaning = " ".join([meaning, *(filled(step.cause) for step in advice if step.cause)])
+    meaning = re.sub(r"\bGFX\b", shown.target or "this GPU", meaning)
     return entry.model_copy(update={"meaning": meaning, "fix": fix, "more": list(dict.fromkeys(more)), "cases": cases})
 
 
 def question_for(entry: IndexEntry, shown: Circumstances) -> Question | None:
     """Of the things that are not known, the one whose answers lead to the most fixes for this entry."""
-    unknown = {kind: names_of(kind) for kind in ("program", "system") if not shown.hold(["|".join(names_of(kind))])}
+    unknown = {kind: names_of(kind) for kind in ("program", "system") if not shown.knows(kind)}
     unknown |= {} if shown.target else {"gpu": list(product_table().targets)}
     usual, best, most = _advice_for(entry, shown), None, 0
     for about in filter(unknown.__contains__, QUESTIONS):
@@ -88,4 +93,4 @@ def question_for(entry: IndexEntry, shown: Circumstances) -> Question | None:
 def _advice_for(entry: IndexEntry, shown: Circumstances) -> list[Advice]:
     name = entry.sharpened_by or entry.id
     suited = [step for step in all_advice() if name in step.errors and shown.hold(step.when)]
-    return [step for step in suited if all(map(shown.word, re.findall(SLOT, step.cause + step.text)))]
+    return [step for step in suited if all(map(shown.word, re.findall(SLOT, step.likely + step.cause + step.text)))]

@@ -112,7 +112,12 @@ class Circumstances:
         if slot == "part":
             return definitions()[self._part].label if self._part else ""
         seen = self.sighting(slot)
-        return self._scene().as_written(seen) if seen else ""
+        return (self._scene() if definitions()[slot].near else self._text).as_written(seen) if seen else ""
+
+    def knows(self, kind: str) -> bool:
+        """Whether the owner or the log has said which program, or which system, this is."""
+        is_told = any(definitions()[name].kind == "layer" for name in self.context.names)
+        return self.hold(["|".join(names_of(kind))]) or kind == "program" and (is_told or self.hold(["tool-output"]))
 
     @property
     def programs(self) -> list[str]:

@@ -32,7 +32,8 @@ def on_linux(linux: LinuxInstallation, cards: int, index: Index) -> Iterator[Dia
     """What is amiss, though the GPU may work all the same."""
     if packages := linux["unfinished_packages"]:
         summary = f"An install was left half done: {', '.join(packages[:5])}."
-        yield Diagnosis.from_error(index["system-packages-broken"], summary=summary)
+        fix = "Run `sudo apt --fix-broken install`. If that fails, remove those packages, and install one release."
+        yield Diagnosis.from_error(index["system-packages-broken"], summary=summary, fix=fix)
     if len(releases := linux["repository_releases"]) > 1:
         named = " and ".join(f"{release} (`{file}`)" for release, file in releases.items())
         summary = f"The package manager has sources for several releases of ROCm, and may mix them: {named}."

@@ -12,7 +12,7 @@ from casebook.doctor.pasted_text import LONGEST_QUOTE, Paste, line_at, words_of
 # What someone types from memory is one short line. It must be long enough, and rare enough, to mean something.
 PHRASE_LENGTHS, MOST_FOR_A_PHRASE = (4, 80), 4
 # A program may fail to load an optional part for one of these reasons, and start all the same.
-OPTIONAL_TOPICS = ("Installation", "Libraries")
+OPTIONAL_TOPICS = ("Package managers", "Installation", "Libraries")
 
 
 @dataclass(frozen=True)

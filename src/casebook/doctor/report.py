@@ -16,6 +16,8 @@ from casebook.runs.known_stacks import read_observations
 from casebook.terminal import plain
 from casebook.worker.machine import rocm_in_use
 
+_WRONG_RESULTS = ("wrong-numbers", "nan-loss", "black-picture")
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -52,6 +54,11 @@ class RelevantCase:
     case: Case
     standing: Standing
     basis: Basis
+
+    def may_explain(self, problem: Diagnosis) -> bool:
+        if problem.id in _WRONG_RESULTS and self.case.silent and self.standing == "affected":
+            return True
+        return problem.case == self.case.name or problem.id in self.case.message_ids
 
     @property
     def why(self) -> str:
@@ -130,10 +137,16 @@ class DoctorReport:
         blocks += ["No known problem was found in what was checked."] * (self.exit_status == 0)
         blocks += [_paragraph("Note" if self.problems else "Cannot tell", self.doubt)] if self.doubt else []
         blocks += [_paragraph("Note", note) for note in self.notes]
-        if self.cases:
-            lines = [f"  {it.case.name}: {it.case.title} ({it.why})" for it in self.cases]
-            blocks.append("\n".join(["Cases that touch this stack; `casebook run CASE` tests one:", *lines]))
-        return plain("\n\n".join(filter(None, blocks)))
+        return plain("\n\n".join(filter(None, [*blocks, self._cases_as_text()])))
+
+    def _cases_as_text(self) -> str:
+        """Every case, or after a problem those that may explain it and a count of the rest."""
+        listed = [it for it in self.cases if not self.problems or any(map(it.may_explain, self.problems))]
+        lines = ["Cases that touch this stack; `casebook run CASE` tests one:"] * bool(listed)
+        lines += [f"  {it.case.name}: {it.case.title} ({it.why})" for it in listed]
+        if rest := len(self.cases) - len(listed):
+            lines.append(f"Other cases that touch this stack: {rest}. `--json` lists them.")
+        return "\n".join(lines)
 
 
 def _paragraph(label: str, diagnosis: Diagnosis) -> str:

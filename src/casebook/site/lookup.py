@@ -75,6 +75,7 @@ def errors_script(cases: list[Case]) -> str:
         "plumbing": error_lines.PLUMBING,
         "scene": {"reach": error_lines.SCENE_REACH, "line": error_lines.SCENE_LINE, "frames": error_lines.SCENE_FRAMES},
         "slot": advice.SLOT,
+        "sentenceEnd": advice.SENTENCE_END,
         "mostSteps": advice.MOST_STEPS,
         "advice": [asdict(step) for step in advice.all_advice()],
         "unknown": _entry(matcher.UNKNOWN),
