@@ -1,6 +1,7 @@
 """`casebook doctor FILE`. The pastes are made up, in the forms that the real tools print."""
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -274,10 +275,20 @@ def test_no_ending_that_is_bad_or_unread_passes_for_health(healthy, ending, stat
 
 
 @pytest.mark.parametrize(
-    "paste", ["torch 2.9.1+rocm7.2", "pytorch version: 2.9.1+cpu\nPrompt executed in 900.0 seconds"]
+    ("paste", "status"),
+    [("torch 2.9.1+rocm7.2", 2), ("pytorch version: 2.9.1+cpu\nPrompt executed in 900.0 seconds", 1)],
 )
-def test_no_sign_of_a_gpu_is_no_health(paste):
-    assert diagnose_paste(paste, []).exit_status == 2
+def test_no_sign_of_a_gpu_is_no_health(paste, status):
+    assert diagnose_paste(paste, []).exit_status == status
+
+
+def test_after_a_problem_the_text_lists_only_the_cases_that_may_explain_it():
+    shared = {"notebook": "x.py", "title": "T", "scope": {"archs": ["gfx1101"], "rocm": "==6.2.4"}}
+    cases = [Case(name="hangs", message_ids=["gpu-hang"], **shared), Case(name="unrelated", **shared)]
+    report = diagnose_paste(collect_env() + "reason :GPU Hang", cases)
+    assert re.findall(r"^  (\w+): T|stack: (\d+)", report.as_text(), re.M) == [("hangs", ""), ("", "1")]
+    assert len(report.as_json()["cases"]) == 2
+    assert "unrelated" in diagnose_paste(collect_env(), cases).as_text()
 
 
 def test_exit_statuses(tmp_path):

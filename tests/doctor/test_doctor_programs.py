@@ -9,11 +9,12 @@ import pytest
 
 from casebook.cases import all_cases
 from casebook.cases.error_index import entries
-from casebook.doctor.advice import MOST_STEPS, SLOT, TARGET_UNKNOWN, all_advice
-from casebook.doctor.circumstances import definitions
+from casebook.doctor.advice import MOST_STEPS, SLOT, TARGET_UNKNOWN, all_advice, fitted
+from casebook.doctor.circumstances import Circumstances, definitions
 from casebook.doctor.flags import read_flags
 from casebook.doctor.matcher import UNKNOWN
 from casebook.doctor.paste_diagnosis import diagnose_paste
+from casebook.doctor.pasted_text import Paste
 from casebook.problems import CasebookError
 
 CASES = all_cases()
@@ -74,6 +75,21 @@ def test_an_answer_is_a_few_steps_with_every_word_filled_in(flags):
         for problem in diagnose_paste(wanted["log"], [], context=read_flags(*flags)).problems:
             assert len(set(problem.fix.splitlines()) - {TARGET_UNKNOWN}) <= MOST_STEPS
             assert not re.search(f"{SLOT}|``", problem.summary + problem.fix)
+
+
+@pytest.mark.parametrize("gpu", ["RX 6700 XT", "RX 7600", "780M", "gfx1100", "gfx1152", "RX 5700 XT", "gfx90c"])
+def test_no_answer_both_sets_the_override_and_unsets_it(gpu):
+    for program in ("pytorch", "ollama", "llama.cpp"):
+        shown = Circumstances(Paste(""), read_flags(program, gpu, "linux"))
+        for entry in entries([]):
+            fix = fitted(entry, shown).fix.lower()
+            assert not ("unset `hsa_override" in fix and "hsa_override_gfx_version=" in fix), (program, entry.id)
+
+
+@pytest.mark.parametrize(("program", "log"), [("unsloth", "Segmentation fault"), (None, "hsa api call failure at: 1")])
+def test_it_does_not_ask_for_a_program_that_it_knows(program, log):
+    report = diagnose_paste(log, [], context=read_flags(program, "gfx1100", "linux"))
+    assert report.problems and report.question is None
 
 
 def test_a_traceback_that_never_leaves_torch_blames_no_package():
