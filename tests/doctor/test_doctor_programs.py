@@ -148,3 +148,13 @@ def test_that_it_worked_before_leads_to_the_earlier_version(casebook):
     done = casebook("doctor", "-", "--json", "--worked-before", "--system", "linux", input="Segmentation fault")
     steps = json.loads(done.stdout)["problems"][0]["fix"].splitlines()
     assert "previous kernel" in steps[0] and not any("Adrenalin" in step for step in steps)
+
+
+def test_the_shortcut_past_absent_words_loses_no_match():
+    patterns = [pattern for found in definitions().values() for pattern in found.patterns_with(found.calls)]
+    patterns += ["(?:zzz)|error", "z?error", "(?:zzz)?errorz*", r"errorz{0,2}[(zzz\]]?"]
+    texts = [Paste(wanted["log"]) for wanted in LOGS.values()]
+    for pattern in patterns:
+        assert [bool(it.first(pattern)) for it in texts] == [bool(re.search(pattern, it.lower)) for it in texts], (
+            pattern
+        )

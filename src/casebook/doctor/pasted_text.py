@@ -4,7 +4,7 @@ import html
 import re
 import string
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 
 from casebook.cases import text_files
@@ -111,7 +111,10 @@ class Paste:
 
     def place_of(self, literal: str) -> int:
         """Where some lower-case text within one line first stands, or -1."""
-        return self.lower.find(literal) if literal.encode().translate(None, _HEX_DIGITS) in self._outline else -1
+        return self.lower.find(literal) if self._may_hold(literal) else -1
+
+    def _may_hold(self, literal: str) -> bool:
+        return literal.encode().translate(None, _HEX_DIGITS) in self._outline
 
     def says(self, message: str) -> bool:
         """Whether the text holds a message. Only letters and digits count, so it may be wrapped or boxed."""
@@ -147,7 +150,9 @@ class Paste:
         return found.start() if found else -1
 
     def find(self, pattern: str) -> Iterator[re.Match[str]]:
-        """Matches in the lower-case text. A pattern that starts with a literal is searched many times faster."""
+        """Matches in the lower-case text. A pattern with a literal outside its groups is searched many times faster."""
+        if not all(map(self._may_hold, _literals_of(pattern))):
+            return iter(())
         literal = re.match(r"[a-z0-9_ /:]*(?![?*{])", pattern)
         start = self.place_of(literal[0]) if literal else 0
         return islice(re.compile(pattern).finditer(self.lower, start), _MOST_SIGHTINGS) if start >= 0 else iter(())
@@ -175,6 +180,15 @@ def line_at(text: str, place: int) -> str:
 def words_of(text: str) -> str:
     """The text's words, each between spaces, so that `in` finds only whole ones."""
     return f" {' '.join(re.findall('[a-z0-9]+', text.lower()))} "
+
+
+@cache
+def _literals_of(pattern: str) -> list[str]:
+    """Pieces of text that every match holds: what is left without the escapes, classes, groups and optional parts."""
+    flat, groups = re.sub(r"\\.|\[(?:\\.|[^\]])*\]", ".", pattern), 1
+    while groups:
+        flat, groups = re.subn(r"\([^()]*\)", ".", flat)
+    return [] if "|" in flat else re.findall("[a-z_ /:-]{3,}", re.sub(r".[?*{]", ".", flat))
 
 
 def _is_status_code(message: str) -> bool:
