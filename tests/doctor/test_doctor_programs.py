@@ -158,3 +158,43 @@ def test_the_shortcut_past_absent_words_loses_no_match():
         assert [bool(it.first(pattern)) for it in texts] == [bool(re.search(pattern, it.lower)) for it in texts], (
             pattern
         )
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("lemonade", ["lemonade"]),
+        ("SwarmUI", ["SwarmUI", "ComfyUI"]),
+        ("ollama", ["Ollama"]),
+        ("my\n\x07tool", ["my tool", "ComfyUI"]),
+    ],
+)
+def test_the_program_keeps_the_name_that_was_given(given, shown):
+    report = diagnose_paste("got prompt\nSegmentation fault", [], context=read_flags(given, None, None))
+    assert report.facts.programs == shown
+
+
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [
+        ("gfx803", ["Radeon 560", "Radeon 580", "AMD Radeon RX 460"]),
+        ("gfx1035", ["Ryzen 7 6800H", "Ryzen 7 7735HS"]),
+        ("gfx1102", ["Radeon 7600", "Ryzen 7 8845HS and RX 7600"]),
+        ("gfx1103", ["Ryzen 7 8845HS", "7840U", "Ryzen 7 PRO 250"]),
+        ("gfx1150", ["Ryzen AI 9 HX PRO 370", "HX370", "Ryzen AI 9 365"]),
+        ("gfx1151", ["Ryzen AI Max+ 395", "AI Max+ 395"]),
+        ("gfx1152", ["Ryzen AI 7 350"]),
+        ("gfx1153", ["Ryzen AI 7 445"]),
+    ],
+)
+def test_a_name_that_settles_the_target_is_taken(target, names):
+    assert {read_flags(None, name, None).target for name in names} == {target}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Ryzen 5 7600", "Ryzen 9 7940HX", "Ryzen 7 2700X", "Ryzen 7 7435HS", "Radeon 840M", "Radeon 5600M", "Ryzen"],
+)
+def test_a_name_that_does_not_settle_the_target_is_refused(name):
+    with pytest.raises(CasebookError, match="which target"):
+        read_flags(None, name, None)

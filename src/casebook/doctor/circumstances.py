@@ -52,6 +52,7 @@ class Context:
 
     names: tuple[str, ...] = ()  # of circumstances
     target: str | None = None
+    program: str = ""  # the owner's word for the first of the names, where that is not its label
 
 
 @cache
@@ -121,7 +122,9 @@ class Circumstances:
 
     @property
     def programs(self) -> list[str]:
-        return [definitions()[name].label for name in names_of("program", "layer") if self._holds(name)]
+        labels = {name: definitions()[name].label for name in names_of("program", "layer") if self._holds(name)}
+        given = {self.context.names[0]: self.context.program} if self.context.program else {}
+        return list((given | labels | given).values())
 
     @property
     def system(self) -> str | None:

@@ -8,14 +8,33 @@ from casebook.doctor.pasted_text import Paste
 from casebook.problems import CasebookError, did_you_mean
 from casebook.products import likely_arch, product_table
 
-# Names that owners use and AMD's list of products lacks.
-_NICKNAMES = {"mi308": "gfx942", "strixpoint": "gfx1150", "hx370": "gfx1150", "vega56": "gfx900", "vega64": "gfx900"}
+# Names that owners use and the table of products lacks, as patterns for their letters and digits. The processors are from
+# AMD's list of hardware (see gpus.toml) and Linux's Documentation/gpu/amdgpu/apu-asic-info-table.csv.
+_NICKNAMES = {
+    "gfx942": "mi308",
+    "gfx900": "vega(56|64)",
+    "gfx803": r"(rx|radeon)[45]60(?![\dm])",
+    "gfx1151": r"max(plus)?(pro)?[34][89]\d",
+    "gfx1150": r"strixpoint|(ai9|hx)(pro)?[34](65|70|75)",
+    "gfx1152": r"ai[57](pro)?(340|345|350|440|450)",
+    "gfx1153": r"ai[57](pro)?(430|435|445)",
+    "gfx1103": r"(7[4-9]40|8[4-9]4[05])(u|h(?!x))|ryzen[3579](pro)?2([1-7]0|15)(?![\dgux])",
+    "gfx1035": r"(6[689][058]0|7[357]3[56])(u|h)",
+}
 
 
 def read_flags(program: str | None, gpu: str | None, system: str | None, worked_before: bool = False) -> Context:
     names = _programs(program) if program is not None else []
+    word = _own_word(program, names[0]) if program else ""
     names += [_system(system)] if system is not None else []
-    return Context((*names, *["worked-before"] * worked_before), None if gpu is None else _target(gpu))
+    return Context((*names, *["worked-before"] * worked_before), None if gpu is None else _target(gpu), word)
+
+
+def _own_word(text: str, name: str) -> str:
+    """The name as it was given, on one line, unless it only spells the label in another way."""
+    if _letters(text) in (_letters(name), _letters(definitions()[name].label)):
+        return ""
+    return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
 def _programs(text: str) -> list[str]:
@@ -41,12 +60,16 @@ def _system(text: str) -> str:
 
 
 def _target(text: str) -> str:
-    spellings = (Circumstances(Paste(f"{series} {text}")).target for series in ("", "rx", "pro", "radeon"))
-    nicknamed = (target for name, target in _NICKNAMES.items() if name in _letters(text))
+    model = re.sub(r"^(amd )?(radeon )?", "", text.lower())
+    spellings = (Circumstances(Paste(f"{series} {model}")).target for series in ("", "rx", "pro", "radeon"))
+    nicknamed = (target for target, name in _NICKNAMES.items() if re.search(name, _letters(text)))
     if target := likely_arch(text) or next(filter(None, [*spellings, *nicknamed]), None):
         return target
     targets = ", ".join(product_table().targets)
-    raise CasebookError(f'--gpu does not know "{text}". Give a name such as "RX 7900 XTX", or a target: {targets}.')
+    raise CasebookError(
+        f'--gpu does not know which target "{text}" has. Give the name of the GPU itself, such as "RX 7900 XTX" or '
+        f'"Radeon 780M", or the target that `rocminfo` or `hipInfo` prints: {targets}.'
+    )
 
 
 def _named(text: str, names: list[str]) -> str | None:
