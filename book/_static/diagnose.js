@@ -106,8 +106,8 @@ window.casebookDiagnose = (() => {
     }
 
     knows(kind) {
-      const isTold = this.context.names.some((name) => rules().circumstances[name].kind === "layer");
-      return this.hold([rules().answers[kind].join("|")]) || (kind === "program" && (isTold || this.hold(["tool-output"])));
+      const isTold = kind === "program" && this.context.names.some((name) => rules().circumstances[name].kind === "layer");
+      return isTold || this.hold([[...rules().answers[kind], `${kind}-implied`].join("|")]);
     }
   }
 
@@ -224,11 +224,11 @@ window.casebookDiagnose = (() => {
   function typed(text) {
     const phrase = text.plain.trim();
     const [shortest, longest] = rules().phraseLengths;
-    if (phrase.includes("\n") || phrase.length < shortest || phrase.length > longest) return [];
+    if (phrase.includes("\n") || phrase.length < shortest || phrase.length > longest || search(rules().loneName, phrase.toLowerCase())) return [];
     const words = wordsOf(phrase.replace(/(?<=\.so)[.\d]+/g, ""));
     const found = window.casebookErrors.flatMap((entry) => {
       const [string] = entry.strings.filter((one) => wordsOf(one).includes(words)).sort((a, b) => a.length - b.length);
-      return string ? [{ ...entry, line: string }] : [];
+      return string ? [{ ...entry, line: string, place: 0 }] : [];
     });
     if (found.length > rules().mostForAPhrase) return [];
     const telling = found.filter((match) => !match.harmless && !match.last_resort);
@@ -258,7 +258,9 @@ window.casebookDiagnose = (() => {
         matches.push({ ...window.casebookErrors.find((entry) => entry.id === "worked-before"), line: text.plain.trim().replace(/\s+/g, " ") });
       }
     }
-    return matches.sort((a, b) => a.harmless - b.harmless || a.survived - b.survived);
+    matches.sort((a, b) => a.harmless - b.harmless || a.survived - b.survived);
+    const wentOn = (match) => ["started", "work-finished"].some((name) => shown.sighting(name).index > match.place);
+    return matches.map((match) => ({ ...match, survived: match.survived && wentOn(match) }));
   }
 
   // advice.py

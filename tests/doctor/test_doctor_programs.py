@@ -198,3 +198,16 @@ def test_a_name_that_settles_the_target_is_taken(target, names):
 def test_a_name_that_does_not_settle_the_target_is_refused(name):
     with pytest.raises(CasebookError, match="which target"):
         read_flags(None, name, None)
+
+
+@pytest.mark.parametrize(
+    ("log", "went_on"), [("{}", False), ("got prompt\n{}", False), ("{}\ngot prompt", True), ("{}\nloss 0.52", True)]
+)
+def test_a_program_went_on_only_if_the_log_shows_that(log, went_on):
+    [problem] = diagnose_paste(log.format("Could not load bitsandbytes native library"), []).problems
+    assert problem.survived == went_on
+
+
+@pytest.mark.parametrize("name", ["bitsandbytes", "ZLUDA", "xformers"])
+def test_a_packages_name_is_no_error(name):
+    assert diagnose_paste(name, []).problems == []

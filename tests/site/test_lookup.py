@@ -32,6 +32,7 @@ def test_the_site_answers_every_paste_as_the_doctor_does():
     pastes = [*logs, *(f"\x1b[31m{log}\x1b[0m".replace("\n", "\r\n> ") for log in logs), "\n".join(logs)]
     pastes += [html.escape(log).replace(" ", "&nbsp;") for log in logs]
     pastes += [" ".join([string.replace("…", "7"), *entry.also]) for entry in index for string in entry.strings]
+    pastes += ["bitsandbytes", "bitsandbytes native", "miopenStatusBadParm"]
     asked = [(paste, Context()) for paste in pastes]
     contexts = [Context(("vllm", "windows"), "gfx942"), Context(("worked-before", "other"), "gfx1151")]
     asked += [(log, context) for log in logs for context in contexts]
@@ -41,7 +42,8 @@ def test_the_site_answers_every_paste_as_the_doctor_does():
         page.add_script_tag(path=ROOT / "book/_static/diagnose.js")
         answers = page.evaluate(
             """all => JSON.stringify(all.map(one => casebookDiagnose(...one)).map(({matches, question}) => [
-                matches.map(m => [m.id, m.line, m.meaning + m.fix, m.more, m.cases, m.symptoms.map(s => s.id)]),
+                matches.map(m => [m.id, m.line, m.meaning + m.fix, m.more, m.cases, m.symptoms.map(s => s.id),
+                    m.survived]),
                 question]))""",
             [[paste, asdict(context)] for paste, context in asked],
         )
@@ -52,6 +54,7 @@ def test_the_site_answers_every_paste_as_the_doctor_does():
         answered = [[it.id, match.line, it.meaning + it.fix, it.more, it.cases] for match, it in found]
         assert [match[:5] for match in matches] == answered, paste
         assert [match[5] for match in matches] == symptoms, paste
+        assert [match[6] for match in matches] == [it.survived for _, it in found], paste
         wanted = question_for(found[0][0].entry, shown) if found and not found[0][1].harmless else None
         assert question == (wanted and asdict(wanted)), paste
 

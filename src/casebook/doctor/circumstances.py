@@ -117,8 +117,8 @@ class Circumstances:
 
     def knows(self, kind: str) -> bool:
         """Whether the owner or the log has said which program, or which system, this is."""
-        is_told = any(definitions()[name].kind == "layer" for name in self.context.names)
-        return self.hold(["|".join(names_of(kind))]) or kind == "program" and (is_told or self.hold(["tool-output"]))
+        is_told = kind == "program" and any(definitions()[name].kind == "layer" for name in self.context.names)
+        return is_told or self.hold(["|".join([*names_of(kind), f"{kind}-implied"])])
 
     @property
     def programs(self) -> list[str]:

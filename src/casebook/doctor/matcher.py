@@ -11,6 +11,8 @@ from casebook.doctor.pasted_text import LONGEST_QUOTE, Paste, line_at, words_of
 
 # What someone types from memory is one short line. It must be long enough, and rare enough, to mean something.
 PHRASE_LENGTHS, MOST_FOR_A_PHRASE = (4, 80), 4
+# A lone word is the name of a package or the like, and no message, unless it names an error.
+LONE_NAME = r"^(?!.*(?:error|status))[a-z]+$"
 # A program may fail to load an optional part for one of these reasons, and start all the same.
 OPTIONAL_TOPICS = ("Package managers", "Installation", "Libraries")
 
@@ -65,7 +67,14 @@ def explain(text: Paste, index: list[IndexEntry], shown: Circumstances) -> list[
         elif not matches and len(text.plain) <= LONGEST_QUOTE and shown.hold(["worked-before"]):
             line = " ".join(text.plain.split())
             matches += [Match(entry, line, line) for entry in index if entry.id == "worked-before"]
-    return sorted(matches, key=lambda match: (match.entry.harmless, match.entry.survived))
+    matches.sort(key=lambda match: (match.entry.harmless, match.entry.survived))
+    return [_as_shown(match, shown) if match.entry.survived else match for match in matches]
+
+
+def _as_shown(match: Match, shown: Circumstances) -> Match:
+    """A program can go on after this error. That it did takes a later line of readiness or of finished work."""
+    went_on = any(seen and seen.start() > match.place for seen in map(shown.sighting, ("started", "work-finished")))
+    return replace(match, entry=match.entry.model_copy(update={"survived": went_on}))
 
 
 def messages_behind(matches: list[Match], index: list[IndexEntry]) -> list[str]:
@@ -153,7 +162,11 @@ def _causes(found: list[Match]) -> list[Match]:
 def _typed(text: Paste, index: list[IndexEntry]) -> list[Match]:
     """The entries with a message that holds the whole text, word for word but for a library's version."""
     phrase = text.plain.strip()
-    if "\n" in phrase or not PHRASE_LENGTHS[0] <= len(phrase) <= PHRASE_LENGTHS[1]:
+    if (
+        "\n" in phrase
+        or not PHRASE_LENGTHS[0] <= len(phrase) <= PHRASE_LENGTHS[1]
+        or re.match(LONE_NAME, phrase.lower())
+    ):
         return []
     words = words_of(re.sub(r"(?<=\.so)[.\d]+", "", phrase))
     holders = [[string for string in entry.strings if words in words_of(string)] for entry in index]

@@ -81,6 +81,7 @@ def errors_script(cases: list[Case]) -> str:
         "unknown": _entry(matcher.UNKNOWN),
         "targetUnknown": advice.TARGET_UNKNOWN,
         "phraseLengths": matcher.PHRASE_LENGTHS,
+        "loneName": matcher.LONE_NAME,
         "mostForAPhrase": matcher.MOST_FOR_A_PHRASE,
     }
     search = {
