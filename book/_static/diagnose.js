@@ -226,7 +226,7 @@ window.casebookDiagnose = (() => {
     const [shortest, longest] = rules().phraseLengths;
     if (phrase.includes("\n") || phrase.length < shortest || phrase.length > longest || search(rules().loneName, phrase.toLowerCase())) return [];
     const words = wordsOf(phrase.replace(/(?<=\.so)[.\d]+/g, ""));
-    const found = window.casebookErrors.flatMap((entry) => {
+    const found = window.casebookErrors.filter((entry) => entry.topic !== rules().byKind).flatMap((entry) => {
       const [string] = entry.strings.filter((one) => wordsOf(one).includes(words)).sort((a, b) => a.length - b.length);
       return string ? [{ ...entry, line: string, place: 0 }] : [];
     });

@@ -83,3 +83,11 @@ def test_a_case_adds_a_wording_to_a_shared_entry_without_changing_it_for_others(
 def test_a_file_cannot_set_what_the_index_works_out():
     with pytest.raises(ValueError, match="cases"):
         case_with(cases=["another"])
+
+
+def test_the_index_quotes_only_messages_links_addresses_and_repeats_no_step():
+    html = MarkdownIt().render(error_index([]))
+    by_kind = html.partition("<h2>Known by their kind</h2>")[2].partition("<h2>")[0]
+    assert "<h3>" in by_kind and "<h3><code>" not in by_kind
+    assert '<a href="https://aka.ms/vs/17/release/vc_redist.x64.exe">' in html
+    assert html.count("undo one update at a time") == 1

@@ -8,6 +8,8 @@ from typing import Any
 
 from casebook.cases.facts import Case, KnownError
 
+BY_KIND = "Known by their kind"  # the topic whose entries have a description in place of a message
+
 
 class IndexEntry(KnownError):
     """An entry with what only the shared index can say of it."""
@@ -17,7 +19,7 @@ class IndexEntry(KnownError):
     line_shows: str = ""  # it names a failing line that no entry knows, if this circumstance holds for that line
     follows: bool = False  # it is often the effect of an earlier error, and is then listed as that one's symptom
     last_resort: bool = False  # it is the cause only when no other entry explains the failure
-    survived: bool = False  # a program goes on after it
+    survived: bool = False  # a program can go on after it; in a match, the log shows that it did
     lasting: bool = False  # it still matters if the program starts after it
     sharpened_by: str | None = None  # in a match, the case's own entry that stands in for this one
 

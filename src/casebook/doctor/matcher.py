@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from casebook.cases.error_index import IndexEntry, cases_of
+from casebook.cases.error_index import BY_KIND, IndexEntry, cases_of
 from casebook.doctor.advice import fitted
 from casebook.doctor.circumstances import Circumstances, definitions
 from casebook.doctor.error_lines import failing_line, line_of_trouble, line_with_a_sign
@@ -169,6 +169,7 @@ def _typed(text: Paste, index: list[IndexEntry]) -> list[Match]:
     ):
         return []
     words = words_of(re.sub(r"(?<=\.so)[.\d]+", "", phrase))
+    index = [entry for entry in index if entry.topic != BY_KIND]
     holders = [[string for string in entry.strings if words in words_of(string)] for entry in index]
     found = [(entry, min(strings, key=len)) for entry, strings in zip(index, holders, strict=True) if strings]
     if len(found) > MOST_FOR_A_PHRASE:

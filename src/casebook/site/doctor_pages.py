@@ -1,10 +1,10 @@
 """The book's error index and table of GPUs, as MyST pages made from the data that `doctor` uses."""
 
 import re
-from itertools import groupby
+from itertools import cycle, groupby
 
 from casebook.cases import Case
-from casebook.cases.error_index import entries
+from casebook.cases.error_index import BY_KIND, IndexEntry, entries
 from casebook.cases.facts import KnownError
 from casebook.doctor.advice import SLOT, all_advice
 from casebook.doctor.matcher import UNKNOWN
@@ -30,6 +30,9 @@ def error_index(cases: list[Case]) -> str:
         blocks += ["## Faults with no message", "\n".join(map(_symptom, silent))]
     for topic, group in groupby(entries(cases), key=lambda entry: entry.topic):
         blocks.append(f"## {topic}")
+        blocks += ["These headings are not messages. Each describes errors that come in many wordings."] * (
+            topic == BY_KIND
+        )
         blocks += [_section(entry, titles) for entry in group]
     blocks += ["## Any other error", _prose(UNKNOWN.fix), _steps(UNKNOWN), _sources(UNKNOWN)]
     return "\n\n".join(blocks) + "\n"
@@ -98,8 +101,11 @@ Read on {table.checked}.
 """
 
 
-def _section(entry: KnownError, titles: dict[str, str]) -> str:
-    blocks = [f"(error-{entry.id})=\n### {_code(entry.strings[0])}"]
+def _section(entry: IndexEntry, titles: dict[str, str]) -> str:
+    heading = escape_markdown if entry.topic == BY_KIND else _code
+    blocks = [f"(error-{entry.id})=\n### {heading(entry.strings[0])}"]
+    if entry.line_shows and entry.topic != BY_KIND:
+        blocks.append("That is an example, and other wordings count too.")
     if entry.strings[1:]:
         blocks.append("Also printed as " + " or ".join(map(_code, entry.strings[1:])) + ".")
     if entry.also:
@@ -114,7 +120,10 @@ def _section(entry: KnownError, titles: dict[str, str]) -> str:
 def _steps(entry: KnownError) -> str:
     """The advice for particular programs, cards and systems, folded where there is much."""
     steps = [step for step in all_advice() if entry.id in step.errors and step.text]
-    steps = [step for step in steps if "worked-before" not in step.when or entry.id == "worked-before"]
+    if entry.id == "worked-before":  # its step for an unknown system covers those for each system
+        steps = [step for step in steps if "!linux" in step.when]
+    else:
+        steps = [step for step in steps if "worked-before" not in step.when]
     steps = [step for step in steps if len(step.errors) < _SHARED_BY or entry.id in (UNKNOWN.id, "worked-before")]
     items = "\n".join(
         f"- {_prose(re.sub(SLOT, lambda slot: slot[1].upper(), step.text))}"
@@ -146,6 +155,7 @@ def _code(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Escape text for Markdown, and keep only its `code spans`."""
-    pieces = re.split(r"`([^`]+)`", text.strip())
-    return "".join(_code(piece) if place % 2 else escape_markdown(piece) for place, piece in enumerate(pieces))
+    """Escape text for Markdown, and keep only its `code spans` and its addresses."""
+    pieces = re.split(r"`([^`]+)`|(https://[\w./-]*\w)", text.strip())
+    forms = cycle([escape_markdown, _code, lambda address: f"<{address}>"])
+    return "".join(form(piece) for piece, form in zip(pieces, forms, strict=False) if piece)

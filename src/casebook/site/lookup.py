@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from casebook.cases import Case
-from casebook.cases.error_index import IndexEntry, entries
+from casebook.cases.error_index import BY_KIND, IndexEntry, entries
 from casebook.current_release import ROCM
 from casebook.doctor import advice, circumstances, error_lines, matcher, pasted_text
 from casebook.products import product_table
@@ -81,6 +81,7 @@ def errors_script(cases: list[Case]) -> str:
         "unknown": _entry(matcher.UNKNOWN),
         "targetUnknown": advice.TARGET_UNKNOWN,
         "phraseLengths": matcher.PHRASE_LENGTHS,
+        "byKind": BY_KIND,
         "loneName": matcher.LONE_NAME,
         "mostForAPhrase": matcher.MOST_FOR_A_PHRASE,
     }
