@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from casebook.cases import Case
-from casebook.cases.error_index import entries
+from casebook.cases.error_index import BY_KIND, entries
 from casebook.doctor import pasted_text as text_module
 from casebook.doctor.paste_diagnosis import diagnose_paste
 from casebook.doctor.pasted_text import decode
@@ -154,7 +154,7 @@ def test_the_rocm_version(paste, version):
     assert read(paste)["rocm_version"] == version
 
 
-@pytest.mark.parametrize("entry", entries([]), ids=lambda entry: entry.id)
+@pytest.mark.parametrize("entry", [it for it in entries([]) if it.topic != BY_KIND], ids=lambda entry: entry.id)
 def test_each_message_is_found_alone_even_when_wrapped_in_a_box(entry):
     for string in entry.strings:
         line = " ".join([string.replace("…", "gfx1030"), *entry.also])

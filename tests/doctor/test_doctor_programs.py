@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from casebook.cases import all_cases
-from casebook.cases.error_index import entries
+from casebook.cases.error_index import BY_KIND, entries
 from casebook.doctor.advice import MOST_STEPS, SLOT, TARGET_UNKNOWN, all_advice, fitted
 from casebook.doctor.circumstances import Circumstances, definitions
 from casebook.doctor.flags import read_flags
@@ -211,3 +211,8 @@ def test_a_program_went_on_only_if_the_log_shows_that(log, went_on):
 @pytest.mark.parametrize("name", ["bitsandbytes", "ZLUDA", "xformers"])
 def test_a_packages_name_is_no_error(name):
     assert diagnose_paste(name, []).problems == []
+
+
+def test_every_kind_of_error_has_a_log():
+    covered = {name for wanted in LOGS.values() for name in wanted["problems"]}
+    assert {entry.id for entry in entries([]) if entry.topic == BY_KIND} <= covered

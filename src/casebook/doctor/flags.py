@@ -8,8 +8,8 @@ from casebook.doctor.pasted_text import Paste
 from casebook.problems import CasebookError, did_you_mean
 from casebook.products import likely_arch, product_table
 
-# Names that owners use and the table of products lacks, as patterns for their letters and digits. The processors are from
-# AMD's list of hardware (see gpus.toml) and Linux's Documentation/gpu/amdgpu/apu-asic-info-table.csv.
+# Names that owners use and the table of products lacks, as patterns for their letters and digits.
+# Processors are from AMD's list (see gpus.toml) and Linux's Documentation/gpu/amdgpu/apu-asic-info-table.csv.
 _NICKNAMES = {
     "gfx942": "mi308",
     "gfx900": "vega(56|64)",
