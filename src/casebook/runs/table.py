@@ -58,8 +58,9 @@ def _rows_of(stack: KnownStack, result: CaseResult) -> Iterator[dict[str, object
     shared = vars(run.stack) | {"stack": stack.id, "label": run.stack.label, "source": run.folder.name}
     shared |= {"started": run.header.started.isoformat(timespec="seconds"), "stale": result.stale}
     of_case = {"case_verdict": result.record.verdict if result is stack.results[case] else None}
+    is_partial = result.partial
     for found in result.record.findings:
-        row = vars(found) | shared | {"current": id(found) in current, "partial": found.tests_stack and result.partial}
+        row = vars(found) | shared | {"current": id(found) in current, "partial": found.tests_stack and is_partial}
         operators = ", ".join(sorted(found.operators.on_amd)) if found.operators else None
         yield row | of_case | (vars(found.boundary) if found.boundary else {}) | {"ran_on_amd": operators}
         for history in found.releases or []:
