@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from casebook.emulator.client import Unsupported, ask
-from casebook.worker.emulators import IN_PLACE_OF, ActivityReport, Launch
+from casebook.worker.emulators import IN_PLACE_OF, ActivityReport, KernelLaunch
 
 
 class ActivityLog:
     def __init__(self) -> None:
-        self.listed: list[Launch] | None = None  # while it is a list, launches are only listed
+        self.listed: list[KernelLaunch] | None = None  # while it is a list, launches are only listed
         self._on_amd: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._on_cpu: Counter[str] = Counter()
         self._told: set[str] = set()

@@ -14,7 +14,7 @@ from casebook.emulator.answers import CardFacts, Race, Reached
 from casebook.emulator.cards import CARDS
 from casebook.emulator.client import ask
 from casebook.emulator.runtime import Runtime
-from casebook.worker.emulators import ActivityReport, Launch
+from casebook.worker.emulators import ActivityReport, KernelLaunch
 
 
 def _pair(race: Race) -> object:
@@ -28,7 +28,7 @@ class EmulatedGpu:
         self.card, self.activity = CARDS[self.facts["target"]], ActivityLog()
         self.has_bridge = False  # whether torch's "cuda" is the bridge's, and not a ROCm build's own
         self._libraries: dict[str, ctypes.CDLL] = {}
-        self._launches: list[Launch] = []
+        self._launches: list[KernelLaunch] = []
         self._races: list[Race] | None = None
         self._turn = threading.RLock()
 
@@ -79,11 +79,11 @@ class EmulatedGpu:
         return address.value or 0
 
     @contextmanager
-    def listing_launches(self) -> Iterator[list[Launch]]:
+    def listing_launches(self) -> Iterator[list[KernelLaunch]]:
         """List the launches inside, as it ends, and execute none. No operator counts as run."""
         outer = self.activity.listed
         (self._launches if outer is None else outer).extend(self._take_launches())
-        launches: list[Launch] = []
+        launches: list[KernelLaunch] = []
         self.activity.listed = launches
         try:
             with self.runtime.watching(only_lists=True):
@@ -92,11 +92,11 @@ class EmulatedGpu:
             launches += self._take_launches()
             self.activity.listed = outer
 
-    def _take_launches(self) -> list[Launch]:
+    def _take_launches(self) -> list[KernelLaunch]:
         launches = self.runtime.take_launches()
         if self.activity.listed is None:
             return launches
-        return [Launch(name=it["name"], grid=it["grid"], block=it["block"]) for it in launches]
+        return [KernelLaunch(name=it["name"], grid=it["grid"], block=it["block"]) for it in launches]
 
     @contextmanager
     def counting_launches(self, program: str) -> Iterator[None]:

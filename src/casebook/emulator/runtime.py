@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from casebook.emulator.client import Unsupported, ask
-from casebook.worker.emulators import Launch
+from casebook.worker.emulators import KernelLaunch
 
 _U64 = ctypes.c_uint64
 
@@ -47,13 +47,13 @@ class Runtime:
         os.environ.update(line.partition("=")[::2] for line in settings.splitlines())
         return library
 
-    def take_launches(self) -> list[Launch]:
+    def take_launches(self) -> list[KernelLaunch]:
         """The launches since the last call, each with its kernel's `name` and `id_reads`."""
         count = _U64()
         noted = self.hip.casebook_take_launches(ctypes.byref(count))[: count.value]
         kernels = ask("describe", *(it.kernel for it in noted)) if noted else []
         return [
-            Launch(name=name, id_reads=id_reads, grid=list(it.grid), block=list(it.block), launches=it.launches)
+            KernelLaunch(name=name, id_reads=id_reads, grid=list(it.grid), block=list(it.block), launches=it.launches)
             for (name, id_reads), it in zip(kernels, noted)
         ]
 

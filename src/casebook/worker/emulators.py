@@ -23,7 +23,7 @@ SOLVER_VARIABLE = "MIOPEN_DEBUG_FIND_ONLY_SOLVER"
 IN_PLACE_OF = " in place of "
 
 
-class Launch(TypedDict, total=False):
+class KernelLaunch(TypedDict, total=False):
     """The launches of one kernel with one shape. Where launches are only listed, it has the first three keys."""
 
     name: str
@@ -38,7 +38,7 @@ class ActivityReport(TypedDict, total=False):
 
     on_amd: dict[str, dict[str, int]]
     on_cpu: dict[str, int]
-    kernels: list[Launch]
+    kernels: list[KernelLaunch]
     lacks: list[str]
 
 
