@@ -124,14 +124,14 @@ class Libraries:
     def facts(self, asker: Asker) -> CardFacts:
         real = self._real_runtimes.get(self.runtime_of(asker) or Path())
         build = build_around(real) if real and self.has_brought_its_runtime(asker) else self.build_of(asker)
-        self._told[build.choice] = build.versions()
+        versions = self._told[build.choice] = build.versions()
         return {
             "target": self._card.target,
             "card": self._card.name,
             "rocm": build.release,
             "choice": build.choice,
             "origin": build.origin,
-            "libraries": build.versions(),
+            "libraries": versions,
         }
 
     def is_fetched(self, file: Path) -> bool:

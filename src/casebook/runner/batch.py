@@ -64,7 +64,7 @@ class Batch:
 
     def as_json(self, fault_files: list[Path]) -> dict[str, object]:
         documents = [run.as_json() for run in self.runs]
-        findings = [finding.model_dump(mode="json") for run in self.runs for finding in run.findings]
+        findings = [finding for document in documents for finding in document["findings"]]
         is_matrix = self.request.stacks_file or self.request.sweeps or not documents
         return {
             **({"format": 1, "stack": None, "findings": findings, "runs": documents} if is_matrix else documents[0]),

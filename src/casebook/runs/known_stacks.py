@@ -58,8 +58,10 @@ class KnownStack:
     others: dict[str, list[CaseResult]] = field(default_factory=dict)  # other runs' verdicts that nothing has replaced
 
     @property
-    def label_with_torch(self) -> str:
-        return self.facts.label + (f", torch {torch}" if (torch := self.facts.packages.get("torch")) else "")
+    def control_label(self) -> str:
+        """The label with torch and a date, since two controls can differ only in a package that it leaves out."""
+        torch = f", torch {version}" if (version := self.facts.packages.get("torch")) else ""
+        return f"{self.facts.label}{torch}, {self.runs[-1].header.started.date()}"
 
     def add(self, new: CaseResult) -> None:
         """Take in a result that is newer than all so far."""

@@ -63,7 +63,7 @@ class Run:
     def notebook_path(self, case: str) -> Path:
         return self.folder / "cases" / f"{case}.ipynb"
 
-    def as_json(self) -> dict[str, object]:
+    def as_json(self) -> dict[str, Any]:
         findings = [finding.model_dump(mode="json") for finding in self.findings]
         errors = {name: record.error for name, record in self.cases.items() if record.error}
         document = {**self.header.model_dump(mode="json"), "run": str(self.folder), "findings": findings}

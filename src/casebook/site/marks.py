@@ -22,9 +22,10 @@ class Marks:
     def __init__(self, findings: pandas.DataFrame, cases: Collection[Case]) -> None:
         rows = findings.where(findings.notna(), "").query("current == True")
         kind = rows.case.map({case.name: case.kind for case in cases})
+        rocm = rows.rocm.map(release_name)
         rows = rows.assign(
-            rocm=rows.rocm.map(release_name),
-            version=rows.rocm.map(release_name),
+            rocm=rocm,
+            version=rocm,
             link=("../stacks/" + rows["stack"] + ".html#" + rows.case).where(rows.evidence != "reported", rows.source),
             edge=(rows.axis + " ≥ " + rows.first_bad.map(_spell)).where((rows.axis != "") & (kind != "survey"), ""),
             mistake=(kind == "mistake") & (rows.verdict == "reproduced"),

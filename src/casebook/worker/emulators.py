@@ -34,7 +34,7 @@ class KernelLaunch(TypedDict, total=False):
 
 
 class ActivityReport(TypedDict, total=False):
-    """The fields of the book's `Activity`, as they cross the link. It is empty if the worker died."""
+    """The fields of the book's `Activity`, as they cross the link. If the worker died, it has only `lacks`."""
 
     on_amd: dict[str, dict[str, int]]
     on_cpu: dict[str, int]
