@@ -173,6 +173,7 @@ def test_attention_is_clean_on_rocm_only_where_aotriton_is_in_use(run_case, pret
     run = run_case("attention-head-512", "side=8", python=pretend_rocm(startup))
     assert [row[1] for row in run.table("The back end", "device")] == backends
     assert run.verdicts("device") == {"head size": verdict}
+    assert ("AOTriton ran at neither" in run.finding("head size")["reason"]) == (verdict == "inconclusive")
     assert (run.finding("head size").get("cause") == "out of reach") == (verdict == "inconclusive")
 
 

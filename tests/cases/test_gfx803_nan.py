@@ -44,7 +44,8 @@ def test_a_healthy_cpu_is_clean(run_case):
     run = run_case("gfx803-nan", "runs=10")
     assert run.status == 0
     assert run.verdicts("device") == dict.fromkeys([TORCH, TRAINING, SWEEP, EDGE], "clean")
-    assert run.finding(TRAINING)["measurements"].items() >= {"failures": 0, "runs": 10}.items()
+    rate = run.finding(TRAINING)["measurements"]
+    assert (rate["failures"], rate["runs"], rate["interval"]) == (0, 10, pytest.approx([0, 0.28], abs=0.005))
     assert run.reproduce(1).returncode == 0
 
 

@@ -83,7 +83,12 @@ def test_what_the_emulator_cannot_vouch_for(hunt_emulated, script, damage, probl
 def test_a_fault_with_a_control_counts_and_its_files_say_emulated(hunt_emulated, tmp_path):
     done = hunt_emulated(PRODUCT, "if name == 'mm': out[40:] = 7", "--out", "out")
     [fault] = json.loads((tmp_path / "out/hunt.json").read_text())["faults"]
-    assert (done.returncode, fault["boundaries"][0]["first_bad"]) == (1, 41) and "on the emulator: env" in done.stdout
+    edge = fault["boundaries"][0]
+    assert (done.returncode, edge["last_good"], edge["first_bad"]) == (
+        1,
+        40,
+        41,
+    ) and "on the emulator: env" in done.stdout
     assert "No GPU ran this" in (tmp_path / "out/mm-float32/report.md").read_text()
     assert load_case(tmp_path / "out/mm-float32/mm-float32.py").emulator.libraries == ["rocblas"]
 

@@ -110,7 +110,7 @@ def test_each_fault_is_told_once_with_its_ranks_and_so_is_the_rank_that_failed(h
     assert done.returncode == 1 and "4 of 20 values" in done.stdout and faults["aten.exp.default"]["proven"]
     first, second = found["ranks"]
     assert [fault["op"] for fault in first["faults"]] == ["aten.exp.default", "c10d.broadcast_.default"]
-    assert second["script"]["ending"] == "failed" and "train.py:14" in second["script"]["account"]
+    assert second["script"]["ending"] == "failed" and "train.py:14: AssertionError" in second["script"]["account"]
     assert second["script"]["account"] in done.stdout
 
 

@@ -256,7 +256,7 @@ def test_bisect_finds_the_release_and_says_that_it_is_emulated(casebook, stand_i
     (tmp_path / "stacks.toml").write_text("\n".join(tables))
     done = casebook("bisect", "rules", "--json", cwd=tmp_path)
     found = json.loads(done.stdout)
-    assert (done.returncode, found["first_changed"]) == (1, "new") and found["caveat"]
+    assert (done.returncode, found["first_changed"]) == (1, "new") and "Both stacks are emulated" in found["caveat"]
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_a_refusal_is_no_fault_and_one_failure_alone_decides_nothing(surveys):
     assert (found["tanh forward"].verdict, found["sigmoid forward"].verdict) == ("clean", "inconclusive")
     assert "2^16 rows=65548 float32 plain" in found["tanh forward"].survey.cells["refused"]
     assert list(found["tanh forward"].survey.refusals.values()) == ["RuntimeError: too many rows"]
-    assert found["cells not tried"].verdict == "skipped"
+    assert found["cells not tried"].verdict == "skipped" and "behind a fault" in found["cells not tried"].reason
 
 
 def test_a_librarys_error_is_a_fault(casebook, surveys):
